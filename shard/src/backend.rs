@@ -66,6 +66,16 @@ pub(crate) fn simulation() -> Option<Rc<World>> {
     CURRENT.try_with(look).ok()?
 }
 
+/// The result of `look`, if this thread runs a real shard.
+#[inline]
+pub(crate) fn with_core<T>(look: impl FnOnce(&Core) -> T) -> Option<T> {
+    let look = |current: &RefCell<Option<Backend>>| match &*current.borrow() {
+        Some(Backend::Real(core)) => Some(look(core)),
+        _ => None,
+    };
+    CURRENT.try_with(look).ok()?
+}
+
 pub(crate) struct Entered(());
 
 impl Drop for Entered {

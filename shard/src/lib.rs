@@ -28,4 +28,4 @@ pub use per_shard::{Installed, PerShard};
 pub use real::{Heap, StartError, allowed_cpus, block_on};
 pub use shards::{Remote, ShardId, Shards, ShardsConfig, Slot};
 pub use sim::{planted, witness};
-pub use task::{Pacer, Task, spawn, spawn_background, yield_now};
+pub use task::{Pacer, Task, spawn, spawn_background, wakes_from_other_threads, yield_now};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::channel::oneshot;
 
-use crate::backend::{Backend, BoxedTask, simulation};
+use crate::backend::{Backend, BoxedTask, simulation, with_core};
 use crate::real::Queue;
 use crate::time::{self, Instant};
 
@@ -69,6 +69,11 @@ pub fn spawn_background<F: Future + 'static>(future: F) -> Task<F::Output> {
     spawn_into(Queue::Background, future)
 }
 
+/// How often another thread has woken a task of this shard. A simulation has no other thread.
+pub fn wakes_from_other_threads() -> u64 {
+    with_core(|core| core.scheduler.foreign_wakes()).unwrap_or(0)
+}
+
 /// Lets other tasks run, queued I/O be submitted and finished I/O be noticed. On a real shard
 /// that takes a few system calls, so yield per batch and not per message.
 pub async fn yield_now() {
@@ -84,7 +89,7 @@ pub async fn yield_now() {
 }
 
 /// About one synced write: an append that waits behind a slice of other work at most doubles.
-const SLICE: Duration = Duration::from_micros(100);
+pub(crate) const SLICE: Duration = Duration::from_micros(100);
 
 /// Breaks a long loop into slices of about 100 µs.
 pub struct Pacer {

@@ -1,26 +1,19 @@
-//! The tasks and timers of one glommio executor.
-//!
-//! glommio leaks a task that is cancelled, or still pending at exit, and panics once 32,767 wakes
-//! from other threads are queued for one task. So each glommio task here is a thin driver that
-//! always runs to its end. It drops the real future when the shard ends, and shows it
-//! only a waker of ours that passes on one wake per poll.
+//! One glommio executor, from its start to its end, and its timers.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use futures::task::AtomicWaker;
 use glommio::timer::Timer;
-use glommio::{Latency, Shares, TaskQueueHandle};
-use slab::Slab;
+use glommio::{Latency, Shares};
 
+use super::scheduler::{Entry, Queue, Scheduler};
 use super::vigil::Vigil;
 use super::watchdog::Pulse;
 use crate::backend::{Backend, BoxedTask};
@@ -35,49 +28,17 @@ const PREEMPTION: Duration = Duration::from_millis(1);
 /// glommio tasks can only reach the reactor by sleeping, and this is long enough to count as that.
 pub(super) const SHORTEST_SLEEP: Duration = Duration::from_nanos(500);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Queue {
-    Foreground,
-    Background,
-    /// In the foreground, and waited for at exit instead of dropped.
-    Finishing,
-}
-
 pub(super) type Panic = Box<dyn Any + Send>;
 
 pub(crate) struct Core {
     pub(crate) timers: RefCell<Timers>,
+    pub(crate) scheduler: Scheduler,
     /// The block devices for which this thread's glommio has chosen a ring.
     pub(super) known_devices: RefCell<Vec<u64>>,
-    pulse: Arc<Pulse>,
-    foreground: TaskQueueHandle,
-    background: TaskQueueHandle,
-    tasks: RefCell<Slab<Arc<TaskWaker>>>,
     vigil: Vigil,
     ending: Cell<bool>,
-    /// Woken to see whether the last task has ended.
-    root: Waker,
     on_panic: fn(),
     panic: Cell<Option<Panic>>,
-}
-
-struct TaskWaker {
-    runnable: AtomicBool,
-    driver: AtomicWaker,
-    pulse: Arc<Pulse>,
-}
-
-impl Wake for TaskWaker {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        if !self.runnable.swap(true, Ordering::AcqRel) {
-            self.pulse.count_wake();
-            self.driver.wake();
-        }
-    }
 }
 
 impl Core {
@@ -90,53 +51,37 @@ impl Core {
         has_core: bool,
         main: impl Future<Output = ()>,
     ) -> Result<(), Panic> {
-        let queue = |shares, name| {
-            let (shares, latency) = (Shares::Static(shares), Latency::Matters(PREEMPTION));
-            glommio::executor().create_task_queue(shares, latency, name)
-        };
-        let root = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        *lock(&pulse.nudge) = Some(root.clone());
+        let latency = Latency::Matters(PREEMPTION);
+        let queue = glommio::executor().create_task_queue(Shares::default(), latency, "shard");
+        *lock(&pulse.nudge) = Some(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
         let core = Rc::new(Core {
             timers: RefCell::default(),
+            scheduler: Scheduler::new(pulse.clone()),
             known_devices: RefCell::default(),
-            pulse: pulse.clone(),
-            foreground: queue(1000, "foreground"),
-            background: queue(200, "background"),
-            tasks: RefCell::default(),
             vigil: Vigil::default(),
             ending: Cell::new(false),
-            root,
             on_panic,
             panic: Cell::new(None),
         });
         let _entered = Backend::Real(core.clone()).enter();
         core.spawn(Queue::Foreground, Box::pin(core.clone().fire_timers()));
         let vigil = has_core.then(|| {
-            let (queue, core) = (core.foreground, core.clone());
+            let core = core.clone();
             let keep = async move { core.vigil.keep(|| core.ending.get()).await };
-            glommio::spawn_local_into(keep, queue).expect("the queues are never removed")
+            glommio::spawn_local_into(keep, queue).expect("the queue is never removed")
         });
         let main = async {
             // This first turn has no preemption timer; the next one has.
             crate::yield_now().await;
             main.await;
-            Core::current().end();
+            core.end();
         };
-        let main = core.clone().driver(Queue::Foreground, Box::pin(main));
         // SAFETY: the task may borrow from our caller, so it must end before they return. It is
         // awaited here, in a root future that glommio runs to its end, and it catches panics.
         #[allow(unsafe_code)]
-        let main = unsafe { glommio::spawn_scoped_local_into(main, core.foreground) };
-        main.expect("the queues are never removed").await;
+        let tasks = unsafe { glommio::spawn_scoped_local_into(core.run_tasks(main), queue) };
+        tasks.expect("the queue is never removed").await;
 
-        poll_fn(|_| {
-            if core.tasks.borrow().is_empty() {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        })
-        .await;
         if let Some(vigil) = vigil {
             core.vigil.note_work();
             vigil.await;
@@ -145,81 +90,58 @@ impl Core {
         core.panic.take().map_or(Ok(()), Err)
     }
 
+    /// Ends once every task has.
+    async fn run_tasks(&self, main: impl Future<Output = ()>) {
+        // The scheduler cannot hold a future that borrows, so a stand-in takes this one's turns.
+        let stand_in = (self.scheduler).spawn(Queue::Foreground, Box::pin(pending()));
+        let mut main = Some(Box::pin(main));
+        let mut poll = |task: &mut Entry| match &mut main {
+            Some(future) if task.key() == stand_in => {
+                let polled = self.poll_task(future.as_mut(), &task.waker, Queue::Foreground);
+                polled.map(|()| main = None)
+            }
+            _ => {
+                let queue = task.queue();
+                self.poll_task(task.future.as_mut(), &task.waker, queue)
+            }
+        };
+        let mut shares = Default::default();
+        poll_fn(|cx| {
+            if self.scheduler.run(cx.waker(), &mut shares, &mut poll) {
+                self.vigil.note_work();
+            }
+            match self.scheduler.is_empty() {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await
+    }
+
+    #[inline]
+    fn poll_task<F>(&self, future: Pin<&mut F>, waker: &Waker, queue: Queue) -> Poll<()>
+    where
+        F: Future<Output = ()> + ?Sized,
+    {
+        if self.ending.get() && queue != Queue::Finishing {
+            return Poll::Ready(());
+        }
+        let poll = || future.poll(&mut Context::from_waker(waker));
+        catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|panic| {
+            (self.on_panic)();
+            self.panic.set(Some(panic));
+            self.end();
+            Poll::Ready(())
+        })
+    }
+
     fn end(&self) {
         self.ending.set(true);
-        self.tasks
-            .borrow()
-            .iter()
-            .for_each(|(_, task)| task.wake_by_ref());
+        self.scheduler.wake_all();
     }
 
-    pub(crate) fn spawn(self: &Rc<Self>, queue: Queue, future: BoxedTask) {
-        let handle = if queue == Queue::Background {
-            self.background
-        } else {
-            self.foreground
-        };
-        let driver = self.clone().driver(queue, future);
-        glommio::spawn_local_into(driver, handle)
-            .expect("the queues are never removed")
-            .detach();
-    }
-
-    fn driver(
-        self: Rc<Self>,
-        queue: Queue,
-        future: impl Future<Output = ()> + Unpin,
-    ) -> impl Future<Output = ()> {
-        let task = Arc::new(TaskWaker {
-            runnable: AtomicBool::new(true),
-            driver: AtomicWaker::new(),
-            pulse: self.pulse.clone(),
-        });
-        self.pulse.count_wake();
-        let key = self.tasks.borrow_mut().insert(task.clone());
-        self.drive(key, task, queue, future)
-    }
-
-    async fn drive(
-        self: Rc<Self>,
-        key: usize,
-        task: Arc<TaskWaker>,
-        queue: Queue,
-        mut future: impl Future<Output = ()> + Unpin,
-    ) {
-        let waker = Waker::from(task.clone());
-        poll_fn(|cx| {
-            task.driver.register(cx.waker());
-            if task.runnable.swap(false, Ordering::AcqRel) {
-                self.pulse.count_poll();
-            }
-            if self.ending.get() && queue != Queue::Finishing {
-                return Poll::Ready(());
-            }
-            self.pulse.set_polling(true);
-            let poll = || Pin::new(&mut future).poll(&mut Context::from_waker(&waker));
-            let polled = catch_unwind(AssertUnwindSafe(poll));
-            self.pulse.set_polling(false);
-            self.vigil.note_work();
-            polled.unwrap_or_else(|panic| {
-                (self.on_panic)();
-                self.panic.set(Some(panic));
-                self.end();
-                Poll::Ready(())
-            })
-        })
-        .await;
-
-        // Wakers may outlive the task. From here on they do nothing and pin no glommio memory.
-        if task.runnable.swap(true, Ordering::AcqRel) {
-            self.pulse.count_poll();
-        }
-        task.driver.take();
-        drop(future);
-        self.tasks.borrow_mut().remove(key);
-        if self.ending.get() {
-            self.root.wake_by_ref();
-        }
+    pub(crate) fn spawn(&self, queue: Queue, future: BoxedTask) {
+        self.scheduler.spawn(queue, future);
     }
 
     /// glommio's own yield does not look at I/O until the preemption timer fires.
@@ -242,11 +164,8 @@ impl Core {
             }
             if let Some(earliest) = timers.earliest() {
                 // glommio adds this to its clock without checking for overflow.
-                let mut wait =
-                    (earliest - time::now()).clamp(SHORTEST_SLEEP, Duration::from_secs(3600));
-                while Pin::new(armed.insert(Timer::new(wait))).poll(cx).is_ready() {
-                    wait = PREEMPTION.min(wait * 2);
-                }
+                let wait = (earliest - time::now()).min(Duration::from_secs(3600));
+                armed = Some(arm(cx, wait));
             }
             timers.watch_earliest(cx.waker());
             Poll::Pending
@@ -259,6 +178,18 @@ impl Core {
             Backend::Real(core) => core,
             Backend::Simulated(_) => unreachable!("the caller chose the real back end"),
         }
+    }
+}
+
+/// A timer that glommio has yet to fire, so that it looks at I/O before it wakes `cx`.
+pub(super) fn arm(cx: &mut Context<'_>, wait: Duration) -> Timer {
+    let mut wait = wait.max(SHORTEST_SLEEP);
+    loop {
+        let mut timer = Timer::new(wait);
+        if Pin::new(&mut timer).poll(cx).is_pending() {
+            return timer;
+        }
+        wait = PREEMPTION.min(wait * 2);
     }
 }
 

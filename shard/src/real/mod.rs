@@ -5,6 +5,7 @@ mod core;
 pub(crate) mod fs;
 mod heap;
 pub(crate) mod net;
+mod scheduler;
 mod start;
 mod system;
 pub(crate) mod udp;
@@ -13,7 +14,8 @@ mod watchdog;
 
 use std::io;
 
-pub(crate) use self::core::{Core, Queue};
+pub(crate) use self::core::Core;
+pub(crate) use scheduler::Queue;
 pub(crate) use start::Threads;
 pub use start::{StartError, allowed_cpus, block_on};
 

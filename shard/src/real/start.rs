@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::core::{Core, Queue};
+use super::core::Core;
+use super::scheduler::Queue;
 use super::watchdog::{Pulse, Watchdog};
 use super::{heap, os_error, system};
 use crate::backend::BoxedTask;

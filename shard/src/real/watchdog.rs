@@ -5,7 +5,7 @@
 //! does. Only a shard that is due to run is woken, so an idle one stays asleep.
 
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
@@ -28,17 +28,22 @@ const NUDGES_MAX: u32 = 10_000;
 pub(super) struct Pulse {
     /// A glommio waker of this executor, kept for as long as it runs.
     pub(super) nudge: Mutex<Option<Waker>>,
-    wakes: AtomicU64,
+    /// It has been woken, and has not run since.
+    due: AtomicBool,
     polls: AtomicU64,
     polling: AtomicBool,
 }
 
 impl Pulse {
-    pub(super) fn count_wake(&self) {
-        self.wakes.fetch_add(1, Relaxed);
+    pub(super) fn set_due(&self) {
+        self.due.swap(true, AcqRel);
     }
 
-    /// Counts a wake as served. Only the executor's own thread calls this.
+    pub(super) fn take_due(&self) -> bool {
+        self.due.swap(false, AcqRel)
+    }
+
+    /// Counts a task's turn. Only the executor's own thread calls this.
     pub(super) fn count_poll(&self) {
         self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
     }
@@ -101,7 +106,7 @@ impl Watch {
         let polls = self.pulse.polls.load(Relaxed);
         let advanced = std::mem::replace(&mut self.polls, polls) != polls;
         let polling = self.pulse.polling.load(Relaxed);
-        let due = self.pulse.wakes.load(Relaxed) != polls;
+        let due = self.pulse.due.load(Relaxed);
         self.stalled_ticks = match !advanced && (polling || due) {
             true => self.stalled_ticks.saturating_add(1),
             false => 0,

@@ -240,8 +240,9 @@ fn a_flood_of_wakes_from_another_thread_is_coalesced() {
         };
         std::thread::spawn(flood).join().unwrap();
         yield_now().await;
+        geminga_shard::wakes_from_other_threads()
     };
-    block_on(test).unwrap();
+    assert_eq!(block_on(test).unwrap(), 1);
 }
 
 /// Counted in slices of the background task, so that a slow machine makes no difference.
@@ -268,6 +269,39 @@ fn paced_background_work_lets_a_socket_be_served_within_a_few_slices() {
     };
     let slices = block_on(test).unwrap();
     assert!(slices <= 3, "{slices} slices");
+}
+
+#[test]
+fn a_crowd_of_background_tasks_lets_a_socket_be_served_within_a_few_of_them() {
+    let test = async {
+        let (client, server) = connected_pair().await;
+        let ran = Rc::new(Cell::new(0));
+        let counted = ran.clone();
+        let served = spawn(async move { read_to_end(&server).await.1.map(|()| counted.get()) });
+        sleep(MS).await;
+        for ran in vec![ran; 100] {
+            spawn_background(async move {
+                std::thread::sleep(Duration::from_micros(100));
+                ran.update(|count| count + 1);
+            });
+        }
+        client.shutdown();
+        served.await.unwrap()
+    };
+    let ran = block_on(test).unwrap();
+    assert!(ran <= 3, "{ran} ran first");
+}
+
+#[test]
+fn a_foreground_that_never_rests_leaves_the_background_a_share() {
+    let test = async {
+        spawn(poll_fn(|cx| {
+            cx.waker().wake_by_ref();
+            Poll::<()>::Pending
+        }));
+        join_all((0..100).map(|number| spawn_background(async move { number }))).await
+    };
+    assert_eq!(block_on(test).unwrap(), Vec::from_iter(0..100));
 }
 
 #[test]

@@ -1,0 +1,292 @@
+//! Runs all the tasks of a shard inside one glommio task.
+//!
+//! glommio leaks a task that is cancelled, or still pending at exit, and panics once 32,767 wakes
+//! from other threads are queued for one task. Its tasks also cost several cache misses a wake, and
+//! its queues keep the core for a whole millisecond. So it is left only the I/O.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use crossbeam_queue::SegQueue;
+use futures::task::AtomicWaker;
+use glommio::timer::Timer;
+use slab::Slab;
+
+use super::core::{SHORTEST_SLEEP, arm};
+use super::watchdog::Pulse;
+use crate::backend::{BoxedTask, with_core};
+use crate::task::SLICE;
+use crate::time;
+
+/// While both queues have work, the foreground gets this many times the background's share.
+const FOREGROUND_SHARES: u32 = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Queue {
+    Foreground,
+    Background,
+    /// In the foreground, and waited for at exit instead of dropped.
+    Finishing,
+}
+
+/// The part of a scheduler that other threads can reach. As a waker, it has glommio run it.
+struct Door {
+    woken: SegQueue<(usize, Queue)>,
+    runner: AtomicWaker,
+    pulse: Arc<Pulse>,
+}
+
+impl Wake for Door {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.pulse.set_due();
+        self.runner.wake();
+    }
+}
+
+struct TaskWaker {
+    key: usize,
+    queue: Queue,
+    /// It is queued already, or has ended.
+    runnable: AtomicBool,
+    door: Arc<Door>,
+}
+
+impl Wake for TaskWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.runnable.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        if with_core(|core| core.scheduler.enqueue_own(self)) != Some(true) {
+            self.door.woken.push((self.key, self.queue));
+            self.door.wake_by_ref();
+        }
+    }
+}
+
+pub(super) struct Entry {
+    pub future: BoxedTask,
+    pub waker: Waker,
+    state: Arc<TaskWaker>,
+}
+
+impl Entry {
+    pub fn key(&self) -> usize {
+        self.state.key
+    }
+
+    pub fn queue(&self) -> Queue {
+        self.state.queue
+    }
+}
+
+pub(crate) struct Scheduler {
+    /// `None` while a task runs.
+    tasks: RefCell<Slab<Option<Entry>>>,
+    /// Keys. That of a task which has ended costs at most a needless poll of its successor.
+    foreground: RefCell<VecDeque<usize>>,
+    background: RefCell<VecDeque<usize>>,
+    door: Arc<Door>,
+    /// It is running, or glommio has been asked to run it.
+    is_awake: Cell<bool>,
+    foreign_wakes: Cell<u64>,
+}
+
+/// When the background may run.
+#[derive(Default)]
+pub(super) struct Shares {
+    /// What it has earned by waiting behind the foreground, in nanoseconds.
+    credit: i64,
+    /// It has earned a whole slice, and goes first until that is spent.
+    is_spending: bool,
+    /// Ends once glommio has submitted the I/O that the tasks before it queued.
+    pause: Option<Timer>,
+}
+
+impl Scheduler {
+    pub(super) fn new(pulse: Arc<Pulse>) -> Self {
+        let door = Door {
+            woken: SegQueue::new(),
+            runner: AtomicWaker::new(),
+            pulse,
+        };
+        Self {
+            tasks: RefCell::default(),
+            foreground: RefCell::default(),
+            background: RefCell::default(),
+            door: Arc::new(door),
+            is_awake: Cell::new(false),
+            foreign_wakes: Cell::new(0),
+        }
+    }
+
+    /// Returns the task's key.
+    pub(crate) fn spawn(&self, queue: Queue, future: BoxedTask) -> usize {
+        let mut tasks = self.tasks.borrow_mut();
+        let key = tasks.vacant_key();
+        let state = Arc::new(TaskWaker {
+            key,
+            queue,
+            runnable: AtomicBool::new(true),
+            door: self.door.clone(),
+        });
+        tasks.insert(Some(Entry {
+            future,
+            waker: Waker::from(state.clone()),
+            state,
+        }));
+        self.enqueue(key, queue);
+        key
+    }
+
+    pub(crate) fn foreign_wakes(&self) -> u64 {
+        self.foreign_wakes.get()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.tasks.borrow().is_empty()
+    }
+
+    pub(super) fn wake_all(&self) {
+        let tasks = self.tasks.borrow();
+        let waiting = tasks.iter().filter_map(|(_, entry)| entry.as_ref());
+        waiting.for_each(|entry| entry.waker.wake_by_ref());
+    }
+
+    /// False if the task belongs to another thread.
+    #[inline]
+    fn enqueue_own(&self, task: &TaskWaker) -> bool {
+        let is_own = Arc::ptr_eq(&self.door, &task.door);
+        if is_own {
+            self.enqueue(task.key, task.queue);
+        }
+        is_own
+    }
+
+    #[inline]
+    fn enqueue(&self, key: usize, queue: Queue) {
+        match queue {
+            Queue::Background => self.background.borrow_mut().push_back(key),
+            Queue::Foreground | Queue::Finishing => self.foreground.borrow_mut().push_back(key),
+        }
+        if !self.is_awake.replace(true) {
+            self.door.wake_by_ref();
+        }
+    }
+
+    /// Gives runnable tasks to `poll`, until there are none or I/O needs attention. It arranges for
+    /// `runner` to be woken when it should be called again. Returns whether any task ran.
+    pub(super) fn run(
+        &self,
+        runner: &Waker,
+        shares: &mut Shares,
+        mut poll: impl FnMut(&mut Entry) -> Poll<()>,
+    ) -> bool {
+        let (door, pulse) = (&self.door, &self.door.pulse);
+        self.is_awake.set(true);
+        pulse.take_due();
+        pulse.set_polling(true);
+        let comeback = Waker::from(door.clone());
+        let cx = &mut Context::from_waker(&comeback);
+        (shares.pause).take_if(|pause| Pin::new(pause).poll(cx).is_ready());
+
+        // How long the background may run just because the foreground has nothing to do.
+        let mut spare = shares.pause.as_ref().map_or(SLICE, |_| Duration::ZERO);
+        let mut has_run = false;
+        let is_preempted = loop {
+            while let Some((key, queue)) = door.woken.pop() {
+                self.foreign_wakes.update(|count| count + 1);
+                self.enqueue(key, queue);
+            }
+            if !self.step(shares, &mut spare, &mut poll) {
+                break false;
+            }
+            has_run = true;
+            pulse.count_poll();
+            if glommio::executor().need_preempt() {
+                break true;
+            }
+        };
+
+        if shares.pause.is_none() && !self.background.borrow().is_empty() {
+            shares.pause = Some(arm(cx, SHORTEST_SLEEP));
+        }
+        pulse.set_polling(false);
+        self.is_awake.set(false);
+        door.runner.register(runner);
+        if is_preempted || pulse.take_due() {
+            door.wake_by_ref();
+        }
+        has_run
+    }
+
+    /// Runs one task, if any may run now.
+    #[inline]
+    fn step(
+        &self,
+        shares: &mut Shares,
+        spare: &mut Duration,
+        poll: &mut impl FnMut(&mut Entry) -> Poll<()>,
+    ) -> bool {
+        if self.background.borrow().is_empty() {
+            *spare = Duration::ZERO;
+            return self.run_next(&self.foreground, poll);
+        }
+        let (began, nanos) = (time::now(), |time: Duration| time.as_nanos() as i64);
+        if shares.is_spending {
+            self.run_next(&self.background, poll);
+            shares.credit -= nanos(began.elapsed());
+            *spare = Duration::ZERO;
+        } else if self.run_next(&self.foreground, poll) {
+            let earned = nanos(began.elapsed() / FOREGROUND_SHARES);
+            shares.credit = nanos(2 * SLICE).min(shares.credit + earned);
+            *spare = Duration::ZERO;
+        } else if spare.is_zero() {
+            return false;
+        } else {
+            self.run_next(&self.background, poll);
+            let took = began.elapsed();
+            *spare = spare.saturating_sub(took);
+            shares.credit = (shares.credit - nanos(took)).max(0);
+        }
+        let needed = if shares.is_spending { 0 } else { nanos(SLICE) };
+        shares.is_spending = shares.credit > needed;
+        true
+    }
+
+    #[inline]
+    fn run_next(
+        &self,
+        queue: &RefCell<VecDeque<usize>>,
+        poll: &mut impl FnMut(&mut Entry) -> Poll<()>,
+    ) -> bool {
+        let Some(key) = queue.borrow_mut().pop_front() else {
+            return false;
+        };
+        let Some(mut entry) = self.tasks.borrow_mut().get_mut(key).and_then(Option::take) else {
+            return true;
+        };
+        entry.state.runnable.swap(false, Ordering::AcqRel);
+        if poll(&mut entry).is_pending() {
+            self.tasks.borrow_mut()[key] = Some(entry);
+        } else {
+            // Wakers may outlive the task. From here on they do nothing.
+            entry.state.runnable.store(true, Ordering::Release);
+            drop(entry);
+            self.tasks.borrow_mut().remove(key);
+        }
+        true
+    }
+}
