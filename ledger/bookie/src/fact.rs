@@ -10,6 +10,8 @@ pub enum Fact {
     Sent(EntryHeader),
     /// A writer has reported this many entries as confirmed.
     Confirmed(LedgerId, u64),
+    /// A bookie has admitted a writer that asked at that time.
+    Admitted(BookieId, LedgerId, Instant),
     /// A bookie has accepted an ordinary add.
     Accepted(BookieId, LedgerId),
     /// A bookie has confirmed this entry, or returned it to a reader.

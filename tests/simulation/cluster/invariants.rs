@@ -31,6 +31,8 @@ struct Ledger {
     confirmed: u64,
     /// Since when each bookie has held each entry. A copy that a fault destroys stays listed.
     copies: BTreeMap<(BookieId, u64), Instant>,
+    /// When each bookie was last known to be in the ensemble of the open ledger.
+    writable_at: BTreeMap<BookieId, Instant>,
     fenced: BTreeSet<BookieId>,
     /// The entries that each bookie has said it lacks, after it was fenced.
     ruled_out: BTreeSet<(BookieId, u64)>,
@@ -99,6 +101,7 @@ impl Observer {
         let mut ledgers = self.ledgers.borrow_mut();
         let is_new = !ledgers.contains_key(&id);
         let ledger = ledgers.entry(id).or_default();
+        ledger.note_writable();
         let (before, Some(after)) = (
             std::mem::replace(&mut ledger.record, record),
             &ledger.record,
@@ -166,6 +169,15 @@ impl Observer {
                 let before = std::mem::replace(&mut ledger.confirmed, entries);
                 ledger.check_copies(id, before);
             }
+            Fact::Admitted(bookie, id, asked) => {
+                let ledger = ledgers.entry(id).or_default();
+                ledger.note_writable();
+                require!(
+                    ledger.writable_at.get(&bookie) >= Some(&asked),
+                    id,
+                    "was admitted by bookie {bookie}, which may no longer be written to"
+                );
+            }
             Fact::Accepted(bookie, id) => {
                 let is_fenced = ledgers.entry(id).or_default().fenced.contains(&bookie);
                 require!(
@@ -220,6 +232,12 @@ impl Observer {
 }
 
 impl Ledger {
+    fn note_writable(&mut self) {
+        let open = self.record.iter().filter(|it| it.state == State::Open);
+        let members = open.flat_map(|it| &it.last_fragment().ensemble);
+        (self.writable_at).extend(members.map(|&bookie| (bookie, time::now())));
+    }
+
     /// It ends after all that is confirmed, and each entry has an ack quorum where the record says.
     fn check_copies(&self, id: LedgerId, first: u64) {
         let Some(record) = &self.record else { return };

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use geminga_shard::{planted, spawn, witness};
+use geminga_shard::{planted, spawn, time, witness};
 
 use super::commit::Queued;
 use super::ledgers::Ledger;
@@ -184,12 +184,14 @@ impl Core {
             if self.site.in_limbo.get() {
                 return Err(limbo::unknown().into());
             }
+            let asked = time::now();
             let admitted = self.admission.admits(id, self.site.id).await;
             if !admitted.map_err(|error| Unknown(error.to_string()))?
                 && !planted("bookie_skips_admission")
             {
                 return Err(AddError::NotAdmitted);
             }
+            witness(|| Fact::Admitted(self.site.id, id, asked));
             // A writer that gave up on a slow disk must not pile more onto what it left there.
             let is_settled = || stream.ledger.unsettled.get() == 0;
             self.settled.wait_until(is_settled).await;
