@@ -45,6 +45,8 @@ pub(crate) struct Shard {
     /// When the disk was last seen to be full.
     pub last_full: Cell<Option<time::Instant>>,
     pub waste: Waste,
+    /// The logs that have acks to write.
+    pub flushing: Cell<u64>,
     /// The counter in the ledger id of the newest volatile log.
     pub last_volatile: Cell<u64>,
 }
@@ -81,6 +83,7 @@ impl Logs {
             cache: Rc::new(Cache::new(pool.budget().clone())),
             allowance: Rc::new(Allowance::new(pool.budget())),
             waste: Waste::new(config.consumed_bytes.as_u64() / ledgers.shard_count() as u64),
+            flushing: Cell::new(0),
             last_volatile: Cell::new(0),
             ledgers,
             metadata,

@@ -25,6 +25,10 @@ use crate::log::Shared;
 /// A tiny entry still costs a disk read when it is replayed, so it counts as this much.
 const ENTRY_WEIGHT_MIN: u64 = 1 << 10;
 
+/// With acks waiting in more logs than this, each waits longer in proportion, so that a shard's
+/// rounds cost no more than those of this many.
+const PROMPT_LOGS_MAX: u64 = 1000;
+
 /// What this owner knows about the cursor ledger.
 #[derive(Default)]
 pub(super) struct CursorLedger {
@@ -133,13 +137,19 @@ pub(crate) async fn store_corrections(log: &Shared) -> Result<(), LogError> {
     Ok(())
 }
 
+fn flush_delay(least_ms: u64, waiting_logs: u64) -> Duration {
+    let stretched = least_ms.saturating_mul(waiting_logs) / PROMPT_LOGS_MAX;
+    Duration::from_millis(least_ms.max(stretched))
+}
+
 async fn run_rounds(log: Rc<Shared>) {
-    let cursors = &log.cursors;
-    let delay = Duration::from_millis(log.shard.config.ack_flush_ms);
+    let (cursors, shard) = (&log.cursors, &log.shard);
+    shard.flushing.update(|logs| logs + 1);
     while cursors.failure.borrow().is_none()
         && (cursors.compact.get() || !cursors.changed.borrow().is_empty())
     {
         let due = || cursors.hurried.get() || log.closing.get();
+        let delay = flush_delay(shard.config.ack_flush_ms, shard.flushing.get());
         let _ = time::timeout(delay, cursors.due.wait_until(due)).await;
         if log.closing.get() && store::all_foldable(cursors) {
             break;
@@ -150,6 +160,7 @@ async fn run_rounds(log: Rc<Shared>) {
         }
     }
     cursors.flushing.set(false);
+    shard.flushing.update(|logs| logs - 1);
     if log.closing.get() {
         log.stirred.notify_all();
     }
@@ -228,4 +239,15 @@ async fn write(writer: &mut Writer, round: &mut Round) -> Result<u64, LogError> 
         poll_fn(|cx| writer.poll_confirmed(cx)).await?;
     }
     Ok(weight)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flush_delay_grows_only_beyond_a_thousand_logs() {
+        let delays = [1, 1000, 10_000].map(|logs| flush_delay(200, logs).as_millis());
+        assert_eq!(delays, [200, 200, 2000]);
+    }
 }
