@@ -1,6 +1,7 @@
 //! `geminga perf`: a probe of what a disk can do, and a load generator for any Pulsar broker.
 
 mod disk;
+mod fleet;
 mod latency;
 mod load;
 
@@ -28,6 +29,8 @@ pub struct Args {
 enum Tool {
     /// Measure the sync latency and the bandwidth of a directory's disk
     Disk(disk::Args),
+    /// Create very many idle topics, or check that a sample of them is served
+    Fleet(fleet::Args),
     /// Publish and consume against a broker, and check that every message arrives
     Run(Box<load::Args>),
 }
@@ -43,6 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })?;
     let result = match args.tool {
         Tool::Disk(disk) => disk::run(disk, &shards).and_then(|report| print(&report, args.json)),
+        Tool::Fleet(fleet) => fleet::run(fleet, &shards).and_then(|it| print(&it, args.json)),
         Tool::Run(load) => load::run(*load, &shards, !args.cpus.is_empty()).and_then(|report| {
             print(&report, args.json)?;
             report.into_result()
