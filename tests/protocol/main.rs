@@ -15,3 +15,4 @@ mod listing;
 mod producers;
 mod schemas;
 mod seeking;
+mod shards;

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use geminga_broker::policy::dynamic;
-use geminga_broker::{BrokerError, Member, NamespaceName, TenantName};
+use geminga_broker::{BrokerError, Member, NamespaceName, ShardStats, TenantName};
 use serde_json::{Map, Value, json};
 
 use crate::error::ApiError;
@@ -35,11 +35,16 @@ pub(crate) fn routes() -> Router<Api> {
         .route(&path("/configuration/runtime"), get(settings))
         .route(&path("/configuration/{name}"), delete(reset_setting))
         .route(&path("/configuration/{name}/{value}"), post(change_setting))
+        .route("/geminga/v1/shards", get(shards))
 }
 
 async fn health(State(api): State<Api>) -> Result<&'static str, ApiError> {
     api.broker.check_health().await?;
     Ok("ok")
+}
+
+async fn shards(State(api): State<Api>) -> Reply<Vec<ShardStats>> {
+    Ok(Json(api.broker.shard_stats().await?))
 }
 
 fn members(api: &Api, headers: &HeaderMap) -> Result<Vec<Member>, ApiError> {

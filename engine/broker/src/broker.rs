@@ -6,7 +6,7 @@ use std::rc::Rc;
 use geminga_coord::Metadata;
 use geminga_log::Logs;
 use geminga_shard::mailbox::Receiver;
-use geminga_shard::{Budget, BufferPool, ShardId};
+use geminga_shard::{Budget, BufferPool, ShardId, spawn_background};
 
 use crate::catalog::Catalog;
 use crate::cluster::{self, Ownership};
@@ -65,16 +65,21 @@ impl BrokerSeed {
                     delay_memory: Budget::new(memory_bytes / 10),
                     compaction_turn: Default::default(),
                     intake: Intake::new(memory_bytes),
+                    counters: Default::default(),
                 },
                 catalog,
                 ownership,
+                memory_bytes,
             ),
             schemas,
             own_address: OnceCell::new(),
             tasks: Tasks::default(),
         });
-        broker.tasks.spawn(sweep::loaded_topics(broker.clone()));
-        broker.tasks.spawn(sweep::unloaded_topics(broker.clone()));
+        let sweeps = [
+            spawn_background(sweep::loaded_topics(broker.clone())),
+            spawn_background(sweep::unloaded_topics(broker.clone())),
+        ];
+        sweeps.into_iter().for_each(|it| broker.tasks.spawn(it));
         broker
             .tasks
             .spawn(cluster::release_lost_topics(broker.clone()));

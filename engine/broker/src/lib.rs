@@ -32,4 +32,4 @@ pub use crate::error::BrokerError;
 pub use crate::handle::{BrokerHandle, Identity};
 pub use crate::name::{Domain, NamespaceName, TenantName, TopicName};
 pub use crate::policy::{Level, POLICIES, Policy};
-pub use crate::stats::{EntryRef, InternalStats, PartitionedStats, TopicStats};
+pub use crate::stats::{EntryRef, InternalStats, PartitionedStats, ShardStats, TopicStats};

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use geminga_log::Resting;
 use geminga_shard::Pacer;
 use geminga_shard::time;
 use tracing::warn;
@@ -97,8 +98,15 @@ async fn each<T>(
 /// With `review`, also the topics whose deadlines were set under other policies.
 async fn visit_due(broker: &Broker, review: bool) -> Result<(), BrokerError> {
     let topics = &broker.topics;
-    let page =
-        async |after: Option<&str>| Ok(topics.shared.logs.resting(after, UNLOADED_PAGE).await?);
+    let page = async |after: Option<&str>| {
+        let (mut logs, next) = topics.shared.logs.resting(after, UNLOADED_PAGE).await?;
+        let common = match review {
+            true => common_basis(broker, &logs).await,
+            false => None,
+        };
+        logs.retain(|log| log.due || (review && Some(log.basis) != common));
+        Ok((logs, next))
+    };
     each(broker, page, async |log| {
         let name = TopicName::parse(&log.name)?;
         if log.due
@@ -109,6 +117,15 @@ async fn visit_due(broker: &Broker, review: bool) -> Result<(), BrokerError> {
         Ok(())
     })
     .await
+}
+
+/// The basis that all of these logs should have, if that is quick to tell. In a namespace of many
+/// topics it saves reading the policies of each.
+async fn common_basis(broker: &Broker, logs: &[Resting]) -> Option<u64> {
+    let [first, last] = [logs.first()?, logs.last()?].map(|log| TopicName::parse(&log.name).ok());
+    let first = first.filter(|it| last.is_some_and(|last| last.is_in(&it.namespace())))?;
+    let rules = broker.topics.catalog.common_rules(&first).await.ok()??;
+    Some(basis_of_deadline(&rules))
 }
 
 async fn resume_deletions(broker: &Broker) -> Result<(), BrokerError> {

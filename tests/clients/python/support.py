@@ -1,5 +1,6 @@
 """Steps that the tests share. A message's payload is its number, in decimal."""
 
+import collections
 import json
 import os
 import time
@@ -18,9 +19,9 @@ def connect(url):
     return pulsar.Client(url, operation_timeout_seconds=PATIENCE_SECONDS, logger=logger)
 
 
-def request(method, path, body=None):
+def request(method, path, body=None, root="admin/v2"):
     call = urllib.request.Request(
-        f"{os.environ['PULSAR_HTTP_URL']}/admin/v2/{path}",
+        f"{os.environ['PULSAR_HTTP_URL']}/{root}/{path}",
         method=method,
         data=None if body is None else json.dumps(body).encode(),
         headers={"Content-Type": "application/json"},
@@ -31,6 +32,11 @@ def request(method, path, body=None):
 
 def admin(method, path, body=None):
     return request(method, f"persistent/public/default/{path}", body)
+
+
+def shard_totals():
+    shards = request("GET", "shards", root="geminga/v1")
+    return sum(map(collections.Counter, shards), collections.Counter())
 
 
 def await_value(read, expected):

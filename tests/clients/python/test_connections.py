@@ -4,7 +4,16 @@ import os
 import subprocess
 
 import pulsar
-from support import PATIENCE_SECONDS, admin, await_backlog, connect, numbers_of, publish, receive
+from support import (
+    PATIENCE_SECONDS,
+    admin,
+    await_backlog,
+    connect,
+    numbers_of,
+    publish,
+    receive,
+    shard_totals,
+)
 
 
 def test_an_http_service_url_reaches_every_partition(topic):
@@ -16,6 +25,37 @@ def test_an_http_service_url_reaches_every_partition(topic):
     assert sorted(numbers_of(messages)) == list(range(40))
     assert len({message.topic_name() for message in messages}) == 4
     client.close()
+
+
+def hops_of_round_trips(url, topic, count):
+    """What crossed between threads while messages went through every partition, one at a time."""
+    admin("PUT", f"{topic}/partitions", 4)
+    client = connect(url)
+    consumer, producer = client.subscribe(topic, "s"), client.create_producer(topic)
+
+    def round_trips(numbers):
+        for number in numbers:
+            producer.send(b"0", partition_key=str(number))
+            consumer.acknowledge(*receive(consumer, 1))
+        return shard_totals()
+
+    # The first messages open ledgers, through the metadata thread.
+    before = round_trips(range(40))
+    hops = round_trips(range(count)) - before
+    client.close()
+    assert hops["entriesIn"] == hops["entriesOut"] == count
+    return hops
+
+
+def test_steering_leaves_no_hop_for_a_message(topic):
+    steered = hops_of_round_trips(os.environ["PULSAR_URL"], topic, 1000)
+    assert steered["relayedCommands"] == steered["relayedBytes"] == 0
+    assert steered["wakesFromOtherThreads"] < 250
+
+    # A lookup over HTTP cannot steer, and half of the partitions are on the other shard.
+    unsteered = hops_of_round_trips(os.environ["PULSAR_HTTP_URL"], f"{topic}-http", 1000)
+    assert unsteered["relayedCommands"] > 250
+    assert unsteered["wakesFromOtherThreads"] > 250
 
 
 def test_producers_consumers_and_readers_carry_on_after_a_restart(client, topic):

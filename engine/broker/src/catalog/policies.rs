@@ -23,6 +23,18 @@ impl Catalog {
         self.layers(&Level::Topic(name.clone())).await?.into_rules()
     }
 
+    /// The rules of every topic in the namespace and domain of `name`, unless one has its own.
+    pub async fn common_rules(&self, name: &TopicName) -> Result<Option<Rules>, BrokerError> {
+        let namespace = name.namespace();
+        let paths = name.domain().path_prefix(&namespace);
+        let own = format!("{POLICIES_PREFIX}topic/{paths}");
+        if !self.metadata.list(&own, None, 1).await?.is_empty() {
+            return Ok(None);
+        }
+        let layers = self.layers(&Level::Namespace(namespace)).await?;
+        layers.into_rules().map(Some)
+    }
+
     pub async fn layers(&self, level: &Level) -> Result<Layers, BrokerError> {
         let levels: Vec<_> = successors(Some(level.clone()), Level::parent).collect();
         let sets = try_join_all(levels.iter().map(|level| self.layer(level))).await?;

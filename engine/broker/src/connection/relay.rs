@@ -276,6 +276,8 @@ impl FarEnd {
         };
         self.probe_sent = false;
         session.outbox.heard_from_client();
+        let relayed = &session.broker.topics.shared.counters.relayed_commands;
+        relayed.update(|count| count + frames.len() as u64);
         let now_ms = time::wall_ms();
         for frame in frames {
             self.handled += 1;
@@ -292,6 +294,8 @@ impl FarEnd {
             return;
         }
         self.probe_sent |= probe;
+        let relayed = &self.session.broker.topics.shared.counters.relayed_bytes;
+        relayed.update(|count| count + outbox.queue().len() as u64);
         let bytes = outbox.queue().take();
         outbox.queue().release_idle();
         let answers = Answers {

@@ -1,6 +1,7 @@
 //! Traffic meters, and topic statistics in the JSON shape of Pulsar's admin API.
 
 mod internal;
+mod shard;
 mod subscription;
 
 use std::cell::Cell;
@@ -13,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::internal::LedgerStats;
 pub use self::internal::{EntryRef, InternalStats};
+pub(crate) use self::shard::Counters;
+pub use self::shard::ShardStats;
 pub(crate) use self::subscription::*;
 use crate::BrokerError;
 use crate::outbox::Client;

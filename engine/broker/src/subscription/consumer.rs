@@ -218,6 +218,7 @@ impl<'a> Outgoing<'a> {
             .permits
             .update(|held| held - i64::from(self.messages));
         topic.outflow.count(self.messages, payload.len());
+        topic.shared.counters.entries_out.update(|count| count + 1);
         for activity in [&consumer.activity, &subscription.history.activity] {
             activity.sent.meter.count(self.messages, payload.len());
             if redelivery_count > 0 {

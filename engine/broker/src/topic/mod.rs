@@ -1,6 +1,7 @@
 //! A loaded topic: its log, its producers and subscriptions, and its life from load to unload.
 
 mod access;
+mod crowding;
 mod dedup;
 mod deletion;
 mod inspect;
@@ -30,9 +31,9 @@ use futures::lock::Mutex;
 use geminga_coord::{Metadata, Txn};
 use geminga_log::{Log, LogError, Logs, Offset, Position};
 use geminga_netproto::pulsar::proto::MessageIdData;
-use geminga_shard::Budget;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
+use geminga_shard::{Budget, spawn_background};
 use tracing::{error, warn};
 
 use self::access::Producers;
@@ -46,7 +47,7 @@ pub(crate) use self::subscribe::{Start, SubscriptionSpec};
 pub(crate) use self::upkeep::basis_of_deadline;
 use crate::compaction::Compaction;
 use crate::policy::Rules;
-use crate::stats::Meter;
+use crate::stats::{Counters, Meter};
 use crate::subscription::{Shelves, Subscription};
 use crate::tasks::Tasks;
 use crate::{BrokerError, Config, TopicName};
@@ -60,6 +61,7 @@ pub(crate) struct Shared {
     pub logs: Logs,
     pub metadata: Metadata,
     pub intake: Intake,
+    pub counters: Counters,
     pub created_while_full: Cell<u32>,
     /// For the indexes of delayed messages.
     pub delay_memory: Budget,
@@ -175,11 +177,16 @@ impl Topic {
     }
 
     /// Sends receipts until the topic is closed, and then closes or deletes its log.
-    async fn run(&self) {
+    async fn run(self: Rc<Self>) {
         if let Err(error) = poll_fn(|cx| self.poll_receipts(cx)).await {
             self.fail(&error);
             self.abandon_answers(&error.into());
         }
+        // Thousands may close at once. A task of its own also keeps this long-lived one small.
+        spawn_background(async move { self.finish().await }).await;
+    }
+
+    async fn finish(&self) {
         self.compaction.close().await;
         let _changes = self.changes.lock().await;
         self.close_subscriptions().await;

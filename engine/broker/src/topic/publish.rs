@@ -184,11 +184,13 @@ impl Topic {
         producer.outbox.begin_publish(answer.cost_bytes());
         self.shared.intake.begin(answer.cost_bytes());
         let mut owed = self.publishing.owed.borrow_mut();
-        if owed.is_empty() {
+        let end = self.publishing.appended.get();
+        // Otherwise the log's confirmation will wake the topic.
+        if owed.is_empty() && end <= self.answered.get() {
             self.work.notify_all();
         }
         owed.push_back(Owed {
-            end: self.publishing.appended.get(),
+            end,
             producer: producer.clone(),
             answer,
         });
@@ -227,6 +229,7 @@ impl Topic {
                     });
                     producer.meter.count(messages, bytes);
                     self.publishing.meter.count(messages, bytes);
+                    self.shared.counters.entries_in.update(|count| count + 1);
                 }
                 Answer::Repeat {
                     sequence_id,

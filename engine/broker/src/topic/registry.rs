@@ -11,6 +11,7 @@ use geminga_shard::sync::Notify;
 use geminga_shard::time;
 use tracing::error;
 
+use super::crowding::Crowding;
 use super::policies::Following;
 use super::{Dedup, Erasure, Shared, Standing, Topic};
 use crate::catalog::Catalog;
@@ -19,10 +20,10 @@ use crate::compaction::Compaction;
 use crate::{BrokerError, TopicName};
 
 #[derive(Default)]
-struct Place {
+pub(super) struct Place {
     /// Empty while the topic loads.
-    topic: Option<Rc<Topic>>,
-    changed: Rc<Notify>,
+    pub topic: Option<Rc<Topic>>,
+    changed: Notify,
 }
 
 pub(crate) struct Topics {
@@ -30,14 +31,21 @@ pub(crate) struct Topics {
     pub catalog: Catalog,
     /// `None` for a lone broker, which owns everything.
     pub ownership: Option<Ownership>,
-    places: RefCell<BTreeMap<TopicName, Place>>,
+    pub(super) places: RefCell<BTreeMap<TopicName, Place>>,
+    pub(super) crowding: Crowding,
     pub(super) policies: Following,
     stopping: Cell<bool>,
 }
 
 impl Topics {
-    pub fn new(shared: Shared, catalog: Catalog, ownership: Option<Ownership>) -> Rc<Self> {
+    pub fn new(
+        shared: Shared,
+        catalog: Catalog,
+        ownership: Option<Ownership>,
+        memory_bytes: usize,
+    ) -> Rc<Self> {
         Rc::new(Self {
+            crowding: Crowding::new(memory_bytes),
             shared: Rc::new(shared),
             catalog,
             ownership,
@@ -66,6 +74,7 @@ impl Topics {
         self.places
             .borrow_mut()
             .insert(name.clone(), Place::default());
+        self.make_room().await;
         let topic = self
             .open(name, may_create)
             .await
@@ -76,7 +85,7 @@ impl Topics {
         }
         let (topics, running) = (self.clone(), topic.clone());
         geminga_shard::spawn(async move {
-            running.run().await;
+            running.clone().run().await;
             topics.vacate(&running.name);
         });
         if self.stopping.get() {
@@ -287,7 +296,7 @@ impl Topics {
         self.unload_all(Vec::from_iter(self.get(name))).await;
     }
 
-    async fn unload_all(&self, topics: Vec<Rc<Topic>>) {
+    pub(super) async fn unload_all(&self, topics: Vec<Rc<Topic>>) {
         topics.iter().for_each(|topic| topic.close());
         for topic in topics {
             self.settled(&topic.name, |next| !next.closing.get()).await;
@@ -300,6 +309,11 @@ impl Topics {
             .take_while(|(name, _)| name.path().starts_with(first.path()))
             .filter_map(|(_, place)| place.topic.clone())
             .collect()
+    }
+
+    /// With those on their way in or out.
+    pub fn count(&self) -> usize {
+        self.places.borrow().len()
     }
 
     pub fn loaded(&self) -> Vec<Rc<Topic>> {

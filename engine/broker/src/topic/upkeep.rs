@@ -97,7 +97,7 @@ impl Topic {
     }
 
     /// A non-persistent topic leaves nothing by which a sweep could tell how long it has been idle.
-    fn may_unload(&self) -> bool {
+    pub(super) fn may_unload(&self) -> bool {
         !self.compaction.is_running()
             && (self.name.is_persistent() || self.inactive_at_ms().is_none())
     }

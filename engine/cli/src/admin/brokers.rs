@@ -5,7 +5,7 @@ use serde_json::json;
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, members, pairs};
+use super::answer::{Answer, items, members, pairs};
 use super::names::encoded;
 use crate::table::cell;
 
@@ -22,6 +22,8 @@ pub(super) enum Command {
         /// As `brokers list` names it
         broker: String,
     },
+    /// Show what each shard of the broker at --admin-url has done, and what crossed between cores
+    Shards,
     /// Show the settings of the broker at --admin-url
     Settings,
     /// Change a setting on every broker, now and after restarts
@@ -53,6 +55,7 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
                 members(&owned).map(|(name, _)| name)
             )))
         }
+        Command::Shards => shards(&node.get("/geminga/v1/shards")?),
         Command::Settings => {
             let settings = settings(node)?;
             Answer::new(&settings).table(["setting", "value"], pairs(&settings))
@@ -69,6 +72,20 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
             Answer::done(format!("Unset {setting}."))
         }
     })
+}
+
+fn shards(shards: &serde_json::Value) -> Answer {
+    let columns = [
+        ("shard", "shard"),
+        ("topics", "loadedTopics"),
+        ("in", "entriesIn"),
+        ("out", "entriesOut"),
+        ("relayed_commands", "relayedCommands"),
+        ("relayed_bytes", "relayedBytes"),
+        ("outside_wakes", "wakesFromOtherThreads"),
+    ];
+    let row = |shard: &serde_json::Value| columns.map(|(_, field)| shard[field].clone());
+    Answer::new(shards).table(columns.map(|(name, _)| name), items(shards).map(row))
 }
 
 /// Among them is `clusterName`, which tells this cluster from the others that it knows.
