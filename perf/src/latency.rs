@@ -9,6 +9,10 @@ use serde::Serialize;
 /// Anything longer counts as this.
 const LATENCY_MAX: Duration = Duration::from_secs(3600);
 
+/// A curve has this many points to each further nine (90%, 99%...), and ends at 99.999%.
+const POINTS_PER_NINE: u32 = 8;
+const NINES: u32 = 5;
+
 pub struct Latencies(Histogram<u64>);
 
 impl Default for Latencies {
@@ -27,6 +31,18 @@ impl Latencies {
         self.0.add(&other.0).expect("all have the same bounds");
     }
 
+    fn curve(&self) -> Vec<(f64, f64)> {
+        (1..=NINES * POINTS_PER_NINE)
+            .map(|point| 10f64.powf(f64::from(point) / f64::from(POINTS_PER_NINE)))
+            .take_while(|&one_in| one_in <= self.0.len() as f64)
+            .map(|one_in| {
+                let quantile = 1.0 - 1.0 / one_in;
+                let nanoseconds = self.0.value_at_quantile(quantile);
+                (100.0 * quantile, nanoseconds as f64 / 1e3)
+            })
+            .collect()
+    }
+
     /// `None` if nothing was recorded.
     pub fn percentiles(&self) -> Option<Percentiles> {
         let at = |quantile| self.0.value_at_quantile(quantile) as f64 / 1e3;
@@ -37,6 +53,7 @@ impl Latencies {
             p99_us: at(0.99),
             p99_9_us: at(0.999),
             max_us: at(1.0),
+            curve: self.curve(),
         })
     }
 }
@@ -49,6 +66,8 @@ pub struct Percentiles {
     pub p99_us: f64,
     pub p99_9_us: f64,
     pub max_us: f64,
+    /// Pairs of a percentile and its latency, as far as the samples can tell percentiles apart.
+    pub curve: Vec<(f64, f64)>,
 }
 
 impl fmt::Display for Percentiles {

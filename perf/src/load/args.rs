@@ -64,6 +64,10 @@ pub struct Args {
     /// The broker's HTTP address, such as http://127.0.0.1:8080, for --partitions
     #[arg(long, value_name = "URL", requires = "partitions")]
     pub admin_url: Option<String>,
+    /// Spread each CPU's producers over this many connections, and its consumers over as many
+    /// others [default: all share one]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub connections: Option<u32>,
     /// Give up on a broker that makes no progress for this long
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time)]
     pub timeout: Duration,
@@ -146,6 +150,13 @@ pub struct Args {
         help_heading = "Length (the first limit reached ends the run)"
     )]
     pub bytes: Option<ByteSize>,
+    /// For scripts: warm up until a line comes on standard input, and stop when that input ends
+    #[arg(
+        long,
+        conflicts_with_all = ["warm_up", "duration"],
+        help_heading = "Length (the first limit reached ends the run)"
+    )]
+    pub cued: bool,
 }
 
 fn time(text: &str) -> Result<Duration, String> {
@@ -185,8 +196,9 @@ impl Args {
             "--consumers needs end-to-end mode and a --type other than exclusive"
         );
         ensure!(
-            self.mode != Mode::Drain || (self.warm_up.is_zero() && self.rate.is_none()),
-            "a drain runs flat out from the start, so it takes no --warm-up or --rate"
+            self.mode != Mode::Drain
+                || (self.warm_up.is_zero() && self.rate.is_none() && !self.cued),
+            "a drain runs flat out from the start, so it takes no --warm-up, --rate or --cued"
         );
         Ok(())
     }
@@ -241,7 +253,7 @@ impl Args {
 
     /// When to stop, counted from the start of the warm-up.
     pub fn deadline(&self) -> Option<Duration> {
-        let endless = self.messages_max().is_none() && self.mode != Mode::Drain;
+        let endless = self.messages_max().is_none() && self.mode != Mode::Drain && !self.cued;
         let duration = self.duration.or(endless.then_some(DURATION_DEFAULT));
         duration.map(|duration| self.warm_up + duration)
     }

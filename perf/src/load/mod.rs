@@ -3,12 +3,14 @@
 
 mod args;
 mod arrivals;
+mod clients;
 mod publisher;
 mod report;
 mod subscriber;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod window;
 mod worker;
 
 use std::sync::Arc;
@@ -24,6 +26,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use args::Args;
 use report::{Report, Tally};
+use window::Cues;
 
 /// How soon the end of a run, or Ctrl-C, is noticed. Figures never depend on it.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -36,6 +39,7 @@ struct Run {
     dedicated: bool,
     /// Ends the run early: on Ctrl-C, or once any worker has failed.
     abort: Stop,
+    cues: Cues,
     /// Messages so far, warm-up included.
     confirmed: AtomicU64,
     received: AtomicU64,
@@ -47,6 +51,7 @@ impl Run {
             args,
             dedicated,
             abort: Stop::new(),
+            cues: Cues::default(),
             confirmed: AtomicU64::new(0),
             received: AtomicU64::new(0),
         })
@@ -75,6 +80,9 @@ pub fn run(args: Args, shards: &Shards, dedicated: bool) -> anyhow::Result<Repor
         // A second signal finds the flag set, and ends the process on the spot.
         signal_hook::flag::register_conditional_default(signal, interrupted.clone())?;
         signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    if run.args.cued {
+        window::follow_standard_input(run.clone());
     }
     let count = shards.count().min(partitions.len());
     let partitions = Arc::<[String]>::from(partitions);

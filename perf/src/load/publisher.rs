@@ -1,6 +1,7 @@
 //! One producer's loop: take the receipts, send what is due, wait.
 
 use std::collections::VecDeque;
+use std::fmt::Write;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -14,6 +15,7 @@ use geminga_shard::time::{self, Sleep};
 use geminga_shard::yield_now;
 
 use super::Args;
+use super::window::Window;
 use super::worker::Worker;
 
 /// Sends are stamped once a turn and written after it, so a turn must be short.
@@ -83,16 +85,16 @@ impl Publisher {
 
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<Turn>> {
         let now = self.worker.clock();
-        self.take_receipts(cx, now)?;
+        let window = self.worker.window(now);
+        self.take_receipts(cx, window, now)?;
         let args = &self.worker.run.args;
-        let deadline = args.deadline().unwrap_or(Duration::MAX);
-        let too_late = deadline.saturating_add(args.timeout);
+        let too_late = window.until.saturating_add(args.timeout);
         // Even an empty message has some 64 bytes of command and metadata.
         let sends_max = (TURN_BYTES_MAX / (self.template.body.len() as u64 + 64)).max(1);
         for _ in 0..sends_max {
             let due = self.next_due().unwrap_or(now);
             // What fell due before the deadline is sent however late, or the worst would go uncounted.
-            if self.quota == 0 || due >= deadline {
+            if self.quota == 0 || due >= window.until {
                 return match self.unconfirmed.is_empty() {
                     true => Poll::Ready(Ok(Turn::Finished)),
                     false => Poll::Pending,
@@ -111,24 +113,25 @@ impl Publisher {
                 ready!(self.poll_nearly(cx, now, due));
                 break;
             }
-            self.send(due)?;
+            self.send(window, due)?;
         }
         Poll::Ready(Ok(Turn::Again))
     }
 
-    fn take_receipts(&mut self, cx: &mut Context<'_>, now: Duration) -> Result<(), ClientError> {
+    fn take_receipts(
+        &mut self,
+        cx: &mut Context<'_>,
+        window: Window,
+        now: Duration,
+    ) -> Result<(), ClientError> {
         let (run, mut tally) = (&self.worker.run, self.worker.tally.borrow_mut());
         let before = tally.publish.messages_with_warm_up;
         while let Poll::Ready(receipt) = self.producer.poll_receipt(cx) {
             receipt?;
             let (due, messages) = self.unconfirmed.pop_front().expect("a receipt has a send");
-            tally.publish.record(
-                &run.args,
-                Some(due),
-                now,
-                messages,
-                messages * run.args.size.0,
-            );
+            tally
+                .publish
+                .record(window, Some(due), now, messages, messages * run.args.size.0);
         }
         run.confirmed.fetch_add(
             tally.publish.messages_with_warm_up - before,
@@ -164,11 +167,11 @@ impl Publisher {
         .poll(cx)
     }
 
-    fn send(&mut self, due: Duration) -> Result<(), ClientError> {
+    fn send(&mut self, window: Window, due: Duration) -> Result<(), ClientError> {
         let args = &self.worker.run.args;
         let full = u64::from(self.template.batch_size.unwrap_or(1));
         let mut messages = full;
-        if due >= args.warm_up {
+        if due >= window.from {
             messages = full.min(self.quota);
             self.quota -= messages;
         }
@@ -179,7 +182,10 @@ impl Publisher {
             self.template.batch_size = Some(messages as u32);
         }
         if let Some(keys) = args.keys {
-            self.template.key = Some(((self.sent / full + self.index) % keys).to_string());
+            let key = self.template.key.get_or_insert_default();
+            key.clear();
+            write!(key, "{}", (self.sent / full + self.index) % keys)
+                .expect("a string takes any text");
         }
         // The consumers are on this worker, so they read this on the same clock.
         self.template.event_time = Some(due.as_nanos() as u64);

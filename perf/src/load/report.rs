@@ -1,13 +1,15 @@
 //! What a run counts, and the verdict on it.
 
 use std::fmt;
+use std::mem::take;
 use std::time::Duration;
 
 use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::Run;
-use super::args::{Args, Mode};
+use super::args::Mode;
+use super::window::Window;
 use crate::latency::{Latencies, Percentiles};
 
 /// The messages that passed one point: their receipts, or their consumers.
@@ -19,6 +21,21 @@ pub struct Meter {
     /// From the end of the warm-up to the last message.
     elapsed: Duration,
     latencies: Latencies,
+    timeline: Vec<Second>,
+}
+
+/// What passed in one second after the warm-up.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Second {
+    pub messages: u64,
+    pub max_us: u64,
+}
+
+impl Second {
+    fn add(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.max_us = self.max_us.max(other.max_us);
+    }
 }
 
 impl Meter {
@@ -26,22 +43,33 @@ impl Meter {
     #[inline]
     pub fn record(
         &mut self,
-        args: &Args,
+        window: Window,
         due: Option<Duration>,
         now: Duration,
         messages: u64,
         bytes: u64,
     ) {
         self.messages_with_warm_up += messages;
-        if messages == 0 || due.is_some_and(|due| due < args.warm_up) {
+        if messages == 0 || due.is_some_and(|due| due < window.from) {
             return;
         }
         self.messages += messages;
         self.bytes += bytes;
-        self.elapsed = now.saturating_sub(args.warm_up);
-        if let Some(due) = due {
-            self.latencies.record(now.saturating_sub(due), messages);
+        self.elapsed = now.saturating_sub(window.from);
+        let latency = due.map(|due| now.saturating_sub(due));
+        if let Some(latency) = latency {
+            self.latencies.record(latency, messages);
         }
+        let max_us = latency.unwrap_or_default().as_micros() as u64;
+        self.second(self.elapsed.as_secs() as usize)
+            .add(Second { messages, max_us });
+    }
+
+    fn second(&mut self, index: usize) -> &mut Second {
+        if index >= self.timeline.len() {
+            self.timeline.resize(index + 1, Second::default());
+        }
+        &mut self.timeline[index]
     }
 
     fn merge(&mut self, other: &Self) {
@@ -50,6 +78,9 @@ impl Meter {
         self.bytes += other.bytes;
         self.elapsed = self.elapsed.max(other.elapsed);
         self.latencies.merge(&other.latencies);
+        for (index, &second) in other.timeline.iter().enumerate() {
+            self.second(index).add(second);
+        }
     }
 
     fn figures(&self) -> Figures {
@@ -81,6 +112,8 @@ pub struct Tally {
     pub duplicates: u64,
     /// Messages that came after a later one of their producer.
     pub late: u64,
+    /// When the warm-up ended, if it did.
+    pub measured_from_unix_ms: Option<u64>,
     pub failure: Option<String>,
 }
 
@@ -91,6 +124,7 @@ impl Tally {
         self.missing += other.missing;
         self.duplicates += other.duplicates;
         self.late += other.late;
+        self.measured_from_unix_ms = self.measured_from_unix_ms.or(other.measured_from_unix_ms);
         self.failure = self.failure.or(other.failure);
         self
     }
@@ -113,9 +147,12 @@ pub struct Report {
     /// Over all topics, a plain topic counting as one.
     partitions: usize,
     target_messages_per_second: Option<u64>,
+    pub measured_from_unix_ms: Option<u64>,
     pub publish: Option<Figures>,
     /// Over all subscriptions.
     pub consume: Option<Figures>,
+    pub publish_timeline: Vec<Second>,
+    pub consume_timeline: Vec<Second>,
     pub missing: u64,
     pub duplicates: u64,
     /// Why the figures are those of an unfinished or faulty run.
@@ -123,15 +160,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn new(run: &Run, partitions: usize, tally: Tally) -> Self {
+    pub(super) fn new(run: &Run, partitions: usize, mut tally: Tally) -> Self {
         let args = &run.args;
         Self {
             mode: args.mode,
             partitions,
             target_messages_per_second: args.rate.map(Into::into),
+            measured_from_unix_ms: tally.measured_from_unix_ms,
             publish: (args.mode != Mode::Drain).then(|| tally.publish.figures()),
             consume: matches!(args.mode, Mode::EndToEnd | Mode::Drain)
                 .then(|| tally.consume.figures()),
+            publish_timeline: take(&mut tally.publish.timeline),
+            consume_timeline: take(&mut tally.consume.timeline),
             missing: tally.missing,
             duplicates: tally.duplicates,
             failure: failure(run, tally),

@@ -3,17 +3,21 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use geminga_netproto::client::{
-    Client, ClientError, Consumer, ConsumerOptions, Delivery, MessageId, Start,
+    ClientError, Consumer, ConsumerOptions, Delivery, MessageId, Start,
 };
 use geminga_netproto::pulsar::message::{self, Summary};
+use geminga_shard::time::{self, Sleep};
 
 use super::args::{Args, Mode};
 use super::arrivals::Arrivals;
+use super::clients::Clients;
+use super::window::Window;
 use super::worker::Worker;
 
 /// Keeps the socket full between two grants of permits.
@@ -21,6 +25,30 @@ const PREFETCH_BYTES: u64 = 32 << 20;
 
 /// Under the 50,000 unacknowledged messages that brokers allow a Shared consumer.
 const PREFETCH_MESSAGES_MAX: u64 = 32_768;
+
+/// As the stock clients do, end-to-end runs acknowledge after this long or this many messages.
+const ACK_DELAY: Duration = Duration::from_millis(100);
+const ACK_MESSAGES: u64 = 1000;
+
+/// What one consumer has taken since it last acknowledged.
+#[derive(Default)]
+struct Unacked {
+    ids: Vec<MessageId>,
+    messages: u64,
+    /// A broker may send nothing more until these are acknowledged, so the wait needs a timer.
+    delay: Option<Sleep>,
+}
+
+impl Unacked {
+    fn is_due(&mut self, cx: &mut Context<'_>) -> bool {
+        if self.messages >= ACK_MESSAGES {
+            return true;
+        }
+        let delay = self.delay.get_or_insert_with(|| time::sleep(ACK_DELAY));
+        let is_over = Pin::new(delay).poll(cx).is_ready();
+        self.delay.take_if(|_| is_over).is_some()
+    }
+}
 
 pub struct Subscription {
     pub consumers: Vec<Consumer>,
@@ -32,12 +60,15 @@ pub struct Subscription {
 
 impl Subscription {
     pub async fn open(
-        client: &Client,
+        clients: &Clients,
         args: &Args,
         topic: &str,
         name: String,
     ) -> Result<Self, ClientError> {
-        let prefetch = (PREFETCH_BYTES / args.size.0.max(1)).clamp(2, PREFETCH_MESSAGES_MAX);
+        let mut prefetch = (PREFETCH_BYTES / args.size.0.max(64)).max(2);
+        if !args.is_ordered() {
+            prefetch = prefetch.min(PREFETCH_MESSAGES_MAX);
+        }
         let options = ConsumerOptions {
             kind: args.sub_type(),
             start: Start::Latest,
@@ -50,7 +81,7 @@ impl Subscription {
         };
         let mut consumers = Vec::new();
         for _ in 0..args.consumers.get() {
-            consumers.push(client.subscribe(topic, options.clone()).await?);
+            consumers.push(clients.next().subscribe(topic, options.clone()).await?);
         }
         let (last, acked) = match args.mode {
             Mode::Drain => consumers[0].last_and_acked_ids().await?,
@@ -82,9 +113,9 @@ impl Subscription {
 
     /// Ends only at the end of a backlog, or on an error.
     pub async fn consume(&self, worker: &Worker, index: usize) -> Result<(), ClientError> {
-        let mut ids = Vec::new();
+        let mut unacked = Unacked::default();
         poll_fn(|cx| {
-            self.take_deliveries(cx, worker, &self.consumers[index], &mut ids)?;
+            self.take_deliveries(cx, worker, &self.consumers[index], &mut unacked)?;
             match worker.run.args.mode == Mode::Drain && !self.has_backlog() {
                 true => Poll::Ready(Ok(())),
                 false => Poll::Pending,
@@ -106,24 +137,34 @@ impl Subscription {
         cx: &mut Context<'_>,
         worker: &Worker,
         consumer: &Consumer,
-        ids: &mut Vec<MessageId>,
+        unacked: &mut Unacked,
     ) -> Result<(), ClientError> {
         let (now, mut received) = (worker.clock(), 0);
+        let window = worker.window(now);
         while let Poll::Ready(delivery) = consumer.poll_delivery(cx) {
             let delivery = delivery?;
-            received += self.count(worker, &delivery, now)?;
+            received += self.count(worker, window, &delivery, now)?;
             self.last
                 .update(|last| last.filter(|&last| last > delivery.id));
-            ids.push(delivery.id);
+            unacked.ids.push(delivery.id);
         }
         worker.run.received.fetch_add(received, Ordering::Relaxed);
-        match ids.last() {
-            None => return Ok(()),
-            Some(&last) if worker.run.args.is_ordered() => consumer.ack_cumulative(last)?,
-            Some(_) => consumer.ack(ids.iter().copied())?,
+        if received > 0 {
+            worker.progressed.notify_all();
         }
-        ids.clear();
-        worker.progressed.notify_all();
+        unacked.messages += received;
+        let Some(&last) = unacked.ids.last() else {
+            return Ok(());
+        };
+        // A drain that stops early must leave only what it has not read.
+        if worker.run.args.mode == Mode::Drain || unacked.is_due(cx) {
+            match worker.run.args.is_ordered() {
+                true => consumer.ack_cumulative(last)?,
+                false => consumer.ack(unacked.ids.iter().copied())?,
+            }
+            unacked.ids.clear();
+            unacked.messages = 0;
+        }
         Ok(())
     }
 
@@ -131,6 +172,7 @@ impl Subscription {
     fn count(
         &self,
         worker: &Worker,
+        window: Window,
         delivery: &Delivery,
         now: Duration,
     ) -> Result<u64, ClientError> {
@@ -155,7 +197,7 @@ impl Subscription {
             .filter(|_| args.mode == Mode::EndToEnd)
             .map(Duration::from_nanos);
         let bytes = payload_bytes(delivery, &summary, messages) / messages * arrived.new;
-        tally.consume.record(args, due, now, arrived.new, bytes);
+        tally.consume.record(window, due, now, arrived.new, bytes);
         Ok(arrived.new)
     }
 }

@@ -1,6 +1,6 @@
 //! Whole runs in the simulator, against a one-topic broker that can be told to misbehave.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ struct Broker {
     fault: Fault,
     /// The entries in the order of their delivery.
     log: RefCell<Vec<Bytes>>,
+    connections: Cell<usize>,
+    acks: Cell<usize>,
 }
 
 fn id(entry: usize) -> MessageIdData {
@@ -49,10 +51,13 @@ impl Broker {
             url,
             fault,
             log: RefCell::default(),
+            connections: Cell::new(0),
+            acks: Cell::new(0),
         });
         let serving = broker.clone();
         spawn(async move {
             while let Ok(Some(stream)) = listener.accept(&Stop::new()).await {
+                serving.connections.update(|count| count + 1);
                 spawn(serving.clone().serve(RawConnection::from_stream(stream)));
             }
         });
@@ -65,6 +70,7 @@ impl Broker {
             let Frame { command, payload } = peer.receive().await?;
             match &command {
                 Command::Flow(flow) => consumer = Some(flow.consumer_id),
+                Command::Ack(_) => self.acks.update(|count| count + 1),
                 Command::Send(_) => {
                     sends += 1;
                     let mut copies = 1;
@@ -192,6 +198,57 @@ fn a_fixed_rate_is_kept_and_the_warm_up_is_not_counted() {
         (300, 300)
     );
     assert!((9.9..10.1).contains(&publish.messages_per_second));
+    assert!(
+        report.publish_timeline[1..29]
+            .iter()
+            .all(|second| second.messages == 10)
+    );
+}
+
+#[test]
+fn cues_begin_and_end_the_measurement() {
+    sim::run(1, async {
+        let broker = Broker::start(Fault::None);
+        let flags = format!("--url {} --cued --rate 10", broker.url);
+        let run = Run::new(parse(&flags), false);
+        let working = spawn(worker::work(run.clone(), ["t".to_owned()].into(), 0, 1));
+        time::sleep(Duration::from_secs(20)).await;
+        run.cues.begin();
+        time::sleep(Duration::from_secs(5)).await;
+        run.cues.end();
+        let report = Report::new(&run, 1, working.await);
+        assert_eq!(report.failure, None);
+        let (published, consumed) = (report.publish.unwrap(), report.consume.unwrap());
+        assert!((49..=51).contains(&published.messages));
+        assert_eq!(consumed.messages, published.messages);
+    });
+}
+
+#[test]
+fn acks_go_in_groups_and_do_not_wait_for_another_delivery() {
+    for (flags, expected) in [
+        ("--type shared --rate 100 --duration 2s", 10..=20),
+        ("--type shared --rate 1 --messages 2", 1..=1),
+    ] {
+        sim::run(1, async move {
+            let broker = Broker::start(Fault::None);
+            assert_eq!(broker.run(flags).await.failure, None);
+            let acks = broker.acks.get();
+            assert!(expected.contains(&acks), "{flags}: {acks}");
+        });
+    }
+}
+
+#[test]
+fn producers_are_dealt_out_to_connections() {
+    for (flags, expected) in [("", 1), (" --connections 4", 4), (" --connections 9", 6)] {
+        sim::run(1, async move {
+            let broker = Broker::start(Fault::None);
+            let flags = format!("--mode publish --messages 6 --producers 6{flags}");
+            assert_eq!(broker.run(&flags).await.failure, None);
+            assert_eq!(broker.connections.get(), expected);
+        });
+    }
 }
 
 #[test]
@@ -200,7 +257,11 @@ fn a_stall_counts_against_every_message_that_fell_due_in_it() {
         Fault::Stall,
         "--mode publish --rate 20 --messages 30 --in-flight 1",
     );
-    assert!(report.publish.unwrap().latency.unwrap().p50_us > 200_000.0);
+    let publish = report.publish.unwrap();
+    let latency = publish.latency.unwrap();
+    assert!(latency.p50_us > 200_000.0);
+    assert!(latency.curve.contains(&(90.0, latency.p90_us)));
+    assert!(report.publish_timeline[1].max_us >= 1_000_000);
 
     let ended_in_it = run_once(
         Fault::Stall,

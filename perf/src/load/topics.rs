@@ -1,10 +1,20 @@
 //! Makes the topics ready, and finds their partitions.
 
+use std::thread;
+
 use anyhow::{Context, bail, ensure};
+use futures::stream::{self, StreamExt, TryStreamExt};
 use geminga_netproto::client::Client;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Args;
+
+/// How many topics a CPU asks about, opens or closes at once. Those that open together share their
+/// metadata writes, and this is well below the 5,000 loads that Pulsar allows.
+pub const AT_ONCE: usize = 512;
+
+/// Each request over HTTP takes a thread and a connection.
+const CREATED_AT_ONCE: usize = 16;
 
 /// Creates partitioned topics if they were asked for, which only the HTTP interface can do.
 pub fn create(args: &Args) -> anyhow::Result<()> {
@@ -13,23 +23,31 @@ pub fn create(args: &Args) -> anyhow::Result<()> {
     };
     let config = ureq::Agent::config_builder().timeout_global(Some(args.timeout));
     let agent = config.proxy(None).build().new_agent();
-    for topic in args.topic_names() {
+    let create_one = |topic: &String| {
         let url = format!(
             "{}/admin/v2/{}/partitions",
             admin_url.trim_end_matches('/'),
-            admin_path(&topic)?
+            admin_path(topic)?
         );
         let request = agent.put(&url).content_type("application/json");
         match request.send(partitions.to_string()) {
             // It exists already, and its partitions are counted next.
-            Ok(_) | Err(ureq::Error::StatusCode(409)) => {}
+            Ok(_) | Err(ureq::Error::StatusCode(409)) => Ok(()),
             Err(error) => {
-                return Err(error)
-                    .with_context(|| format!("cannot create {topic:?} at {admin_url:?}"));
+                Err(error).with_context(|| format!("cannot create {topic:?} at {admin_url:?}"))
             }
         }
-    }
-    Ok(())
+    };
+    let topics = args.topic_names();
+    thread::scope(|scope| {
+        let threads: Vec<_> = topics
+            .chunks(topics.len().div_ceil(CREATED_AT_ONCE))
+            .map(|share| scope.spawn(move || share.iter().try_for_each(create_one)))
+            .collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("a request does not panic"))
+    })
 }
 
 fn admin_path(topic: &str) -> anyhow::Result<String> {
@@ -48,8 +66,7 @@ fn admin_path(topic: &str) -> anyhow::Result<String> {
 /// The name of every partition of every topic, counting a plain topic as one.
 pub async fn partitions(args: &Args) -> anyhow::Result<Vec<String>> {
     let client = Client::new(&args.url, args.client_config())?;
-    let mut all = Vec::new();
-    for topic in args.topic_names() {
+    let ask = async |topic: String| {
         let partitions = client.partition_topics(&topic).await?;
         if let Some(wanted) = args.partitions {
             ensure!(
@@ -57,9 +74,10 @@ pub async fn partitions(args: &Args) -> anyhow::Result<Vec<String>> {
                 "{topic:?} exists, but not with {wanted} partitions; choose another --topic"
             );
         }
-        all.extend(partitions);
-    }
-    Ok(all)
+        Ok(partitions)
+    };
+    let asking = stream::iter(args.topic_names()).map(&ask);
+    asking.buffered(AT_ONCE).try_concat().await
 }
 
 #[cfg(test)]

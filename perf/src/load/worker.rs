@@ -8,17 +8,20 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures::future::{Either, select, try_join_all};
-use futures::stream::{FuturesUnordered, TryStreamExt};
-use geminga_netproto::client::{Client, ClientError, Outgoing, ProducerOptions};
+use futures::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
+use geminga_netproto::client::{ClientError, Outgoing, ProducerOptions};
 use geminga_shard::random;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
 
 use super::Run;
 use super::args::Mode;
+use super::clients::Clients;
 use super::publisher::{self, Publisher};
 use super::report::Tally;
 use super::subscriber::Subscription;
+use super::topics;
+use super::window::Window;
 
 /// After Ctrl-C or a failure, tidying up must not keep the result waiting.
 const ABORTED_TIDY_MAX: Duration = Duration::from_secs(2);
@@ -30,6 +33,7 @@ pub struct Worker {
     /// Told when a consumer has taken something.
     pub progressed: Notify,
     started: Cell<Instant>,
+    window: Cell<Window>,
 }
 
 /// Works on every `count`th partition, from the one at `index`.
@@ -39,21 +43,27 @@ pub async fn work(run: Arc<Run>, partitions: Arc<[String]>, index: usize, count:
         tally: RefCell::default(),
         progressed: Notify::new(),
         started: Cell::new(time::now()),
+        window: Cell::new(Window::planned(&run.args)),
     });
+    // Each is listed as soon as it exists, so that a failed start leaves none behind.
+    let opened = RefCell::new(Vec::new());
     let mut subscriptions = Vec::new();
     let outcome = run.unless_aborted(async {
-        let client = Client::new(&run.args.url, run.args.client_config())?;
-        let mut publishers = Vec::new();
+        let clients = Clients::for_producers_and_consumers(&run.args)?;
         let template = publisher::template(&run.args);
-        for place in (index..partitions.len()).step_by(count) {
+        let open = async |place: usize| {
+            let opening = worker.open(&clients, &partitions, place, &template, &opened);
             let topic = &partitions[place];
-            let opening = worker.open(&client, &partitions, place, &template, &mut subscriptions);
-            publishers.extend(
-                opening
-                    .await
-                    .with_context(|| format!("cannot open {topic:?}"))?,
-            );
-        }
+            opening
+                .await
+                .with_context(|| format!("cannot open {topic:?}"))
+        };
+        let publishers = stream::iter((index..partitions.len()).step_by(count))
+            .map(&open)
+            .buffer_unordered(topics::AT_ONCE)
+            .try_concat()
+            .await?;
+        subscriptions = opened.take();
         worker.drive(publishers, &subscriptions).await
     });
     let mut failure = outcome.await.and_then(Result::err);
@@ -61,15 +71,17 @@ pub async fn work(run: Arc<Run>, partitions: Arc<[String]>, index: usize, count:
         run.abort.stop();
     }
 
+    subscriptions.extend(opened.take());
     let mut tally = worker.tally.take();
+    let measured_for = worker.clock().checked_sub(worker.window.get().from);
+    tally.measured_from_unix_ms =
+        measured_for.map(|time| time::wall_ms().saturating_sub(time.as_millis() as u64));
     if run.args.mode == Mode::Drain {
         tally.missing = subscriptions.iter().map(Subscription::gaps).sum();
     }
-    let tidying = try_join_all(
-        subscriptions
-            .into_iter()
-            .map(|each| tidy(each, run.args.mode)),
-    );
+    let tidying = stream::iter(subscriptions)
+        .map(Ok)
+        .try_for_each_concurrent(topics::AT_ONCE, |each| tidy(each, run.args.mode));
     if run.abort.is_stopped() {
         time::timeout(ABORTED_TIDY_MAX, tidying).await.ok();
     } else {
@@ -105,23 +117,33 @@ impl Worker {
         self.started.get() + time
     }
 
+    /// With the cues that have been given by `now`.
+    pub fn window(&self, now: Duration) -> Window {
+        self.window
+            .update(|window| window.after(&self.run.cues, now));
+        self.window.get()
+    }
+
     /// Opens one partition's subscriptions, and after them its producers.
     async fn open(
         self: &Rc<Self>,
-        client: &Client,
+        [for_producers, for_consumers]: &[Clients; 2],
         partitions: &[String],
         place: usize,
         template: &Outgoing,
-        subscriptions: &mut Vec<Subscription>,
+        opened: &RefCell<Vec<Subscription>>,
     ) -> Result<Vec<Publisher>, ClientError> {
-        let (args, topic, first) = (&self.run.args, &partitions[place], subscriptions.len());
+        let (args, topic) = (&self.run.args, &partitions[place]);
+        let mut own = Vec::new();
         for number in (0..args.subscriptions.get()).take_while(|_| args.mode != Mode::Publish) {
             let name = match args.mode {
                 // Never that of a backlog, which it would consume and delete.
                 Mode::EndToEnd => format!("{}-{:016x}", args.subscription, random::u64()),
                 _ => format!("{}-{number}", args.subscription),
             };
-            subscriptions.push(Subscription::open(client, args, topic, name).await?);
+            let subscription = Subscription::open(for_consumers, args, topic, name).await?;
+            own.push(opened.borrow().len());
+            opened.borrow_mut().push(subscription);
         }
 
         let each = u64::from(args.producers.get());
@@ -132,9 +154,9 @@ impl Worker {
                 outstanding_max: args.sends_in_flight(count),
                 ..ProducerOptions::default()
             };
-            let producer = client.producer(topic, options).await?;
-            for subscription in &subscriptions[first..] {
-                subscription.expect_producer(&producer.name());
+            let producer = for_producers.next().producer(topic, options).await?;
+            for &position in &own {
+                opened.borrow()[position].expect_producer(&producer.name());
             }
             let index = number * partitions.len() as u64 + place as u64;
             publishers.push(Publisher::new(
