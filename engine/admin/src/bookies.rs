@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{any, get, put};
 use axum::{Json, Router};
-use geminga_bookie::{Duty, LedgerId};
+use geminga_bookie::Duty;
 use geminga_ledger_client::{Advert, OrderError, Quorum, Roster, Standing};
 use serde_json::{Value, json};
 
@@ -25,6 +25,7 @@ pub(crate) fn routes(state: (Roster, Quorum)) -> Router {
             "/geminga/v1/bookies/{bookie}/decommission",
             put(decommission),
         )
+        .route("/geminga/v1/ledgers/{ledger}", get(crate::ledgers::show))
         .route("/geminga/v1/ledgers/{ledger}/force-close", put(force_close))
         .with_state(state)
 }
@@ -37,7 +38,7 @@ pub(crate) fn routes_when_standalone() -> Router {
     Router::new().route("/geminga/v1/{*rest}", any(refuse))
 }
 
-async fn list(State((roster, _)): Bookies) -> Result<Json<Value>, ApiError> {
+async fn list(State((roster, quorum)): Bookies) -> Result<Json<Value>, ApiError> {
     let census = roster.census().await.map_err(OrderError::from)?;
     let bookies = census.bookies.iter().map(|(id, (standing, holding))| {
         let advert = standing.advert.as_ref();
@@ -53,6 +54,7 @@ async fn list(State((roster, _)): Bookies) -> Result<Json<Value>, ApiError> {
     });
     Ok(Json(json!({
         "bookies": bookies.collect::<Vec<_>>(),
+        "defaultQuorum": quorum,
         "ledgers": census.ledgers,
         "underReplicatedLedgers": census.under_replicated,
     })))
@@ -93,8 +95,7 @@ async fn force_close(
     State((roster, _)): Bookies,
     Name(name): Name,
 ) -> Result<Json<Value>, ApiError> {
-    let not_an_id = |_| ApiError::new(StatusCode::BAD_REQUEST, "A ledger's id is a decimal number");
-    let ledger = LedgerId(name.parse().map_err(not_an_id)?);
+    let ledger = crate::ledgers::named(&name)?;
     roster.force_close(ledger).await?;
     Ok(Json(json!({ "ledger": ledger.0 })))
 }

@@ -7,6 +7,7 @@ mod compaction;
 mod error;
 mod extract;
 mod json;
+mod ledgers;
 mod lookup;
 mod namespaces;
 mod operations;

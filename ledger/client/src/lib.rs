@@ -16,6 +16,8 @@ mod ledgers;
 pub mod link;
 mod placement;
 mod quorum;
+mod quorum_text;
+mod racks;
 mod reader;
 mod record;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -38,6 +40,7 @@ pub use counters::{Counters, Event};
 pub use error::LedgerError;
 pub use ledgers::{Draft, Ledgers};
 pub use quorum::Quorum;
+pub use racks::copies_in_racks;
 pub use reader::Reader;
 pub use record::{Extent, Fragment, LedgerRecord, State, Totals, ledger_in};
 #[cfg(fuzzing)]

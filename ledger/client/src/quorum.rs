@@ -3,7 +3,8 @@
 
 /// How a ledger is replicated: each entry goes to `write` of the `ensemble`'s bookies, and is
 /// confirmed once `ack` of them have it on disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Quorum {
     ensemble: u8,
     write: u8,

@@ -121,48 +121,18 @@ impl From<MetadataUrl> for String {
     }
 }
 
-/// Ensemble, write quorum and ack quorum, such as `3/3/2`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct QuorumText(pub Quorum);
-
-impl TryFrom<String> for QuorumText {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let sizes: Vec<_> = text
-            .split('/')
-            .map(|size| size.trim().parse().ok())
-            .collect();
-        let quorum = match sizes[..] {
-            [Some(ensemble), Some(write), Some(ack)] => Quorum::new(ensemble, write, ack),
-            _ => None,
-        };
-        quorum.map(Self).ok_or(
-            "expected ENSEMBLE/WRITE/ACK, such as 3/3/2, none above the one before it or below 1",
-        )
-    }
-}
-
-impl From<QuorumText> for String {
-    fn from(QuorumText(quorum): QuorumText) -> Self {
-        let (ensemble, write, ack) = quorum.sizes();
-        format!("{ensemble}/{write}/{ack}")
-    }
-}
-
 /// The `[cluster]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ClusterKeys {
-    pub quorum: QuorumText,
+    pub quorum: Quorum,
     pub lease_seconds: std::num::NonZeroU32,
 }
 
 impl Default for ClusterKeys {
     fn default() -> Self {
         Self {
-            quorum: QuorumText(Quorum::new(3, 3, 2).expect("these sizes are in order")),
+            quorum: Quorum::new(3, 3, 2).expect("these sizes are in order"),
             lease_seconds: const { std::num::NonZeroU32::new(3).unwrap() },
         }
     }
@@ -232,7 +202,7 @@ impl Membership {
             rack: keys.rack.clone().map(|name| name.0).unwrap_or_default(),
             transport: self.transport,
             lease: Duration::from_secs(keys.cluster.lease_seconds.get().into()),
-            ledgers: geminga_ledger_client::Config::new(keys.cluster.quorum.0),
+            ledgers: geminga_ledger_client::Config::new(keys.cluster.quorum),
             repair: keys.repair.clone(),
         }
     }

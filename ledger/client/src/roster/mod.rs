@@ -20,7 +20,7 @@ use crate::{BookieInfo, Status};
 /// One process's view of them, for any thread. It may be stale: safety never rests on it.
 #[derive(Clone)]
 pub struct Roster {
-    pub(crate) metadata: Metadata,
+    pub metadata: Metadata,
     registrations: Mirror<(BookieId, Registration)>,
     adverts: Mirror<Advert>,
 }
