@@ -1,16 +1,21 @@
-//! `geminga perf`: a probe of what a disk can do, and a load generator for any Pulsar broker.
+//! `geminga perf`: a probe of what a disk can do, load generators for any Pulsar broker and for
+//! our bookies, and the quorum tuner.
 
 mod disk;
 mod fleet;
+mod interrupt;
 mod latency;
+mod ledger;
 mod load;
+mod quorum;
 
 use std::fmt::Display;
 use std::io::Write;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use geminga_shard::{Shards, ShardsConfig, allowed_cpus, random};
+use geminga_shard::{ShardId, Shards, ShardsConfig, allowed_cpus, random};
 use serde::Serialize;
 
 #[derive(clap::Args)]
@@ -33,6 +38,10 @@ enum Tool {
     Fleet(fleet::Args),
     /// Publish and consume against a broker, and check that every message arrives
     Run(Box<load::Args>),
+    /// Write ledgers straight to a cluster's bookies, with no broker, and read them back
+    Ledger(Box<ledger::Args>),
+    /// Measure ensembles and quorums on a running cluster, and recommend one
+    Quorum(Box<quorum::Args>),
 }
 
 /// Room for the disk probe's largest write.
@@ -51,6 +60,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             print(&report, args.json)?;
             report.into_result()
         }),
+        Tool::Ledger(ledger) => ledger::run(*ledger, &shards, !args.cpus.is_empty(), args.json),
+        Tool::Quorum(quorum) => quorum::run(*quorum, &shards, !args.cpus.is_empty(), args.json),
     };
     shards.join();
     result
@@ -62,6 +73,27 @@ fn cpu_range(text: &str) -> Result<RangeInclusive<usize>, String> {
         (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
         _ => Err("expected a CPU number or a range such as 4-7".into()),
     }
+}
+
+/// A length of time that is above zero, and short enough not to overflow the clock.
+fn span(text: &str) -> Result<Duration, String> {
+    let time = Some(span_or_zero(text)?).filter(|time| !time.is_zero());
+    time.ok_or_else(|| "it must be above zero".into())
+}
+
+fn span_or_zero(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+    match humantime::parse_duration(text) {
+        Ok(time) if time > YEAR => Err("that is over a year".into()),
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+fn on_first_shard<F>(shards: &Shards, make: impl FnOnce() -> F + Send + 'static) -> F::Output
+where
+    F: Future<Output: Send> + 'static,
+{
+    futures::executor::block_on(shards.spawn_on(ShardId(0), make))
 }
 
 fn choose_cpus(ranges: &[RangeInclusive<usize>]) -> anyhow::Result<Vec<usize>> {
@@ -87,6 +119,11 @@ fn print(report: &(impl Display + Serialize), json: bool) -> anyhow::Result<()> 
         report.to_string()
     };
     writeln!(std::io::stdout(), "{}", text.trim_end()).context("cannot print the result")
+}
+
+/// About the most disk that one copy of a message takes. A small one is mostly headers.
+fn stored_bytes(payload_bytes: u64) -> u64 {
+    payload_bytes + 2 * geminga_bookie::EntryHeader::BYTES as u64
 }
 
 /// Bytes that no layer below can compress or skip.

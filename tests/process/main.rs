@@ -11,6 +11,7 @@ mod http;
 mod lifecycle;
 mod offline;
 mod operations;
+mod perf;
 mod policies;
 mod scale;
 mod schemas;

@@ -60,6 +60,11 @@ impl Ledgers {
         Ok(txn.put(format!("{PREFIX}{:016x}", ledger.0), tombstone))
     }
 
+    /// Collects now, for a caller that is about to exit.
+    pub async fn collect(&self) -> Result<(), MetadataError> {
+        collect(self).await
+    }
+
     pub fn collect_soon(&self) {
         self.0.signals.wanted.set(true);
         self.0.signals.changed.notify_all();

@@ -25,6 +25,7 @@ use indicatif::{HumanCount, ProgressBar};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use args::Args;
+pub use report::Figures;
 use report::{Report, Tally};
 use window::Cues;
 
@@ -98,7 +99,7 @@ pub fn run(args: Args, shards: &Shards, dedicated: bool) -> anyhow::Result<Repor
         if let Some(tallies) = (&mut workers).now_or_never() {
             break tallies;
         }
-        if interrupted.load(Ordering::Relaxed) {
+        if interrupted.load(Ordering::Relaxed) || crate::interrupt::has_come() {
             run.abort.stop();
         }
         progress.show(&run);
