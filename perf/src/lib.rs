@@ -49,7 +49,11 @@ const IO_MEMORY_BYTES: usize = 4 << 20;
 
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let shards = Shards::start(ShardsConfig {
+    let start = match args.tool {
+        Tool::Run(_) if args.cpus.is_empty() => Shards::start_on_shared_cpus,
+        _ => Shards::start,
+    };
+    let shards = start(ShardsConfig {
         cpus: choose_cpus(&args.cpus)?,
         io_memory_bytes: IO_MEMORY_BYTES,
     })?;

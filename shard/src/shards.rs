@@ -50,7 +50,16 @@ pub struct Shards {
 
 impl Shards {
     pub fn start(config: ShardsConfig) -> Result<Shards, StartError> {
-        let executors = Arc::new(Either::Real(Threads::start(&config)?));
+        Shards::start_with(config, true)
+    }
+
+    /// Shards that sleep as soon as they have no work, since other programs need their CPUs.
+    pub fn start_on_shared_cpus(config: ShardsConfig) -> Result<Shards, StartError> {
+        Shards::start_with(config, false)
+    }
+
+    fn start_with(config: ShardsConfig, may_spin: bool) -> Result<Shards, StartError> {
+        let executors = Arc::new(Either::Real(Threads::start(&config, may_spin)?));
         Ok(Shards {
             count: config.cpus.len(),
             executors,

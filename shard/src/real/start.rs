@@ -120,7 +120,7 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
-    pub(crate) fn start(config: &ShardsConfig) -> Result<Threads, StartError> {
+    pub(crate) fn start(config: &ShardsConfig, may_spin: bool) -> Result<Threads, StartError> {
         let allowed = allowed_cpus();
         if !(1..=256).contains(&config.cpus.len()) {
             return Err(StartError::Count(config.cpus.len()));
@@ -141,7 +141,7 @@ impl Threads {
         for (&cpu, pulse) in config.cpus.iter().zip(pulses) {
             let alone = config.cpus.iter().filter(|other| **other == cpu).count() == 1;
             let io_memory_bytes = config.io_memory_bytes;
-            threads.add(pulse, alone, move || {
+            threads.add(pulse, alone && may_spin, move || {
                 executor(Placement::Fixed(cpu), io_memory_bytes)
             })?;
         }
