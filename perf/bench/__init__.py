@@ -1,0 +1,1 @@
+"""The benchmarks behind `perf/compare`, `perf/floor` and `perf/steady`."""
