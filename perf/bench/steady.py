@@ -1,0 +1,248 @@
+"""Measure whether publishing stays as quick while the server has other work, and as time passes.
+
+A load at a fixed rate runs alone, and then beside a cold backlog's drain, the mover, or the
+trimming of many topics. The long run has retention deleting throughout. The exit status is 1 if a
+target is missed, and 2 if the other work did not take place.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .figure import Figure, medians, show
+from .generator import Generator
+from .machine import MIB, Machine, claimed, exit_status, parser_for, positive, require
+from .process import MeasurementError, say
+from .server import Server
+from .systems.geminga import standalone
+
+TOPICS = "persistent/public/default"
+BATCHED = ("--size", "1KiB", "--batch-bytes", "128KiB")
+QUIET_SECONDS = 8
+# Longer than the mover waits before it starts.
+SETTLE_SECONDS = 2.5
+WORK_SECONDS_MAX = 600
+# Looking costs the load's CPU a little time.
+LOOK_SECONDS = 0.2
+P99_RATIO_MAX = 2
+
+BACKLOG_BYTES = 4 << 30
+TRIMMED_BYTES = 1 << 30
+# The topics have no subscription, which would otherwise keep their messages for ten minutes.
+TRIMMED_FLAGS = ["--set=log.unsubscribed_keep_seconds=0"]
+
+LONG_RUN_RATE = 40_000
+LONG_RUN_TOPICS = 4
+RETAINED_MIB = 64
+WINDOWS = 6
+# What two windows of a healthy run differ by.
+P99_DRIFT_MAX, MEMORY_DRIFT_MAX = 1.25, 1.1
+
+
+def p99(report: Any) -> float:
+    if not report["publish"]["latency"]:
+        raise MeasurementError("no message was sent while the other work lasted")
+    return float(report["publish"]["latency"]["p99_us"])
+
+
+def unchanged(look: Callable[[], int]) -> Callable[[], bool]:
+    """The result tells whether `look` gives what it gave the time before."""
+    last = look()
+
+    def compare() -> bool:
+        nonlocal last
+        return last == (last := look())
+
+    return compare
+
+
+@dataclass
+class Trial:
+    """One server, and the load whose latency is watched."""
+
+    machine: Machine
+    server: Server
+    rate: int
+    topics: int
+
+    def __post_init__(self) -> None:
+        self.generator = Generator(self.machine, self.server)
+        self.p99s: list[float] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[Callable[[], None]]:
+        """Starts the load, and yields the call from which it is measured."""
+        with self.generator.cued("--topic", "live", "--rate", self.rate) as load:
+            yield load.begin
+            self.p99s.append(p99(load.end()))
+
+    def quietly(self) -> None:
+        self.server.settle(SETTLE_SECONDS)
+        with self.watching() as begin:
+            begin()
+            time.sleep(QUIET_SECONDS)
+
+    def read_bytes(self) -> int:
+        return self.server.total("io", "read_bytes")
+
+    def wait_for(self, condition: Callable[[], bool], failure: str) -> None:
+        self.server.wait_for(condition, failure, LOOK_SECONDS, WORK_SECONDS_MAX)
+
+    def backlog(self) -> str:
+        backlog: tuple[str | int, ...] = ("--topics", 16, "--bytes", BACKLOG_BYTES, *BATCHED)
+        self.generator.run("--mode", "backlog", *backlog)
+        self.quietly()
+        with self.watching() as begin:
+            before = self.read_bytes()
+            begin()
+            drain = self.generator.run("--mode", "drain", *backlog, politely=True)["consume"]
+        if (read := self.read_bytes() - before) < 0.9 * BACKLOG_BYTES:
+            raise MeasurementError(f"only {read / 1e6:.0f} MB of the backlog came from the disk")
+        return f"drained at {drain['bytes_per_second'] / 1e6:.0f} MB/s"
+
+    def mover(self) -> str:
+        # With two topics of three deleted, each segment is left a third live, and none empty.
+        self.generator.run("--mode", "backlog", "--topics", 3, "--bytes", BACKLOG_BYTES, *BATCHED)
+        live = BACKLOG_BYTES // 3
+        self.quietly()
+        with self.watching() as begin:
+            before = self.read_bytes()
+            for topic in ("perf-0", "perf-1"):
+                self.server.admin("DELETE", f"{TOPICS}/{topic}?force=true")
+            self.wait_for(lambda: self.read_bytes() > before + 8 * MIB, "the mover had not begun")
+            begin()
+            began, has_stopped = time.monotonic(), unchanged(self.read_bytes)
+            # Nothing else reads from the disk.
+            self.wait_for(
+                lambda: has_stopped() and self.read_bytes() > before + 0.8 * live,
+                "the mover had not finished",
+            )
+            read, seconds = self.read_bytes() - before, time.monotonic() - began
+        self.generator.run("--mode", "drain", "--topic", "perf-2", "--bytes", live - MIB, *BATCHED)
+        return f"it read {read / 1e6:.0f} MB in {seconds:.1f} s"
+
+    def trim(self) -> str:
+        namespace = "namespaces/public/trimmed"
+        self.server.admin("PUT", namespace, {})
+        forever = {"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}
+        self.server.admin("POST", f"{namespace}/retention", forever)
+        names: tuple[str | int, ...] = ("--topic", "public/trimmed/t", "--topics", self.topics)
+        size = min(TRIMMED_BYTES // self.topics, MIB)
+        began = time.monotonic()
+        self.generator.run("--mode", "publish", *names, "--size", size, "--messages", self.topics)
+        # That closes their ledgers, which only retention keeps from then on.
+        self.server.admin("PUT", f"{namespace}/unload")
+        say(f"{self.topics:,} topics were filled and unloaded in {time.monotonic() - began:.0f} s")
+        files = self.server.file_bytes()
+        [metadata] = (file for file in files if file.suffix == ".redb")
+
+        def freed() -> int:
+            return sum(stored for file, stored in files.items() if not file.exists())
+
+        self.quietly()
+        with self.watching() as begin:
+            nothing = {"retentionTimeInMinutes": 0, "retentionSizeInMB": 0}
+            self.server.admin("POST", f"{namespace}/retention", nothing)
+            # Each trim is a change of metadata, and the load makes almost none.
+            has_stopped = unchanged(lambda: metadata.stat().st_mtime_ns)
+            self.wait_for(lambda: not has_stopped(), "trimming had not begun")
+            begin()
+            began = time.monotonic()
+            self.wait_for(
+                lambda: has_stopped() and freed() > 0.8 * size * self.topics,
+                "the topics were not trimmed",
+            )
+            return f"freed {freed() / 1e6:.0f} MB in {time.monotonic() - began:.1f} s"
+
+
+DISTURBANCES: dict[str, tuple[str, Callable[[Trial], str]]] = {
+    "backlog": ("a cold backlog drains", Trial.backlog),
+    "mover": ("the mover runs", Trial.mover),
+    "trim": ("topics are trimmed", Trial.trim),
+}
+
+
+def disturbed(machine: Machine, arguments: argparse.Namespace) -> Iterator[Figure]:
+    for what, disturb in (DISTURBANCES[name] for name in arguments.only if name in DISTURBANCES):
+        with standalone(machine, *(TRIMMED_FLAGS if disturb is Trial.trim else [])) as server:
+            trial = Trial(machine, server, arguments.rate, arguments.topics)
+            say(f"While {what}: {disturb(trial)}")
+            trial.quietly()
+        # A stall in the quiet figure would let any other pass, so the better of two counts.
+        before, busy, after = trial.p99s
+        say(f"Quiet p99: {before:,.0f} µs before, and {after:,.0f} µs after")
+        quiet = min(before, after)
+        yield Figure(f"Publish p99 while {what}", "µs", busy, quiet, "quiet", at_most=P99_RATIO_MAX)
+
+
+def long_run(machine: Machine, minutes: float, rate: int) -> Iterator[Figure]:
+    """One heavy load lasts throughout, and a light one for each window gives its latency."""
+    p99s, memory = [], []
+    with standalone(machine) as server:
+        retention = {"retentionTimeInMinutes": -1, "retentionSizeInMB": RETAINED_MIB}
+        server.admin("POST", "namespaces/public/default/retention", retention)
+        generator = Generator(machine, server)
+        flags: tuple[str | int, ...] = ("--topics", LONG_RUN_TOPICS, "--rate", LONG_RUN_RATE)
+        with generator.cued(*flags, politely=True) as heavy:
+            heavy.begin()
+            for number in range(WINDOWS):
+                with generator.cued("--topic", "live", "--rate", rate) as light:
+                    light.begin()
+                    memory.append(median_resident_mib(server, 60 * minutes / WINDOWS))
+                    p99s.append(p99(light.end()))
+                sizes = (
+                    f"{memory[-1]:.0f} MiB resident, {server.stored_bytes() / 1e6:,.0f} MB stored"
+                )
+                say(f"Window {number + 1}: p99 {p99s[-1]:,.0f} µs, {sizes}")
+            published = heavy.end()["publish"]
+        if server.stored_bytes() > 0.75 * published["payload_bytes"]:
+            raise MeasurementError("retention deleted too little; run for longer")
+    last, first = f"Last sixth of {minutes:g} min", "first sixth"
+    yield Figure(f"{last}: publish p99", "µs", p99s[-1], p99s[0], first, at_most=P99_DRIFT_MAX)
+    yield Figure(f"{last}: memory", "MiB", memory[-1], memory[0], first, at_most=MEMORY_DRIFT_MAX)
+    kept = published["messages_per_second"]
+    yield Figure(f"All {minutes:g} min: messages", "/s", kept, LONG_RUN_RATE, "due", at_least=0.99)
+
+
+def median_resident_mib(server: Server, seconds: float) -> float:
+    end, resident = time.monotonic() + seconds, []
+    while time.monotonic() < end:
+        time.sleep(1)
+        server.check_alive()
+        resident.append(server.resident_mib())
+    return statistics.median(resident)
+
+
+def measure(arguments: argparse.Namespace) -> bool:
+    require("chrt")
+    with claimed(arguments, 2 * BACKLOG_BYTES) as machine:
+        figures = medians(lambda: disturbed(machine, arguments), arguments.rounds)
+        if "long" in arguments.only:
+            figures += long_run(machine, arguments.minutes, arguments.rate)
+    return show(figures, arguments.json)
+
+
+def main() -> int:
+    parser, parts = parser_for(__doc__), [*DISTURBANCES, "long"]
+    add = parser.add_argument
+    add("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    for flag, kind, default, meaning in [
+        ("--rounds", int, 3, "of each disturbance"),
+        ("--rate", int, 5000, "1 KiB messages a second, of the load whose latency is watched"),
+        ("--topics", int, 30_000, "to trim"),
+        ("--minutes", float, 30, "of the long run"),
+    ]:
+        add(
+            flag,
+            type=positive(kind),
+            default=default,
+            metavar="N",
+            help=f"{meaning}; default: {default}",
+        )
+    add("--json", action="store_true", help="print the figures as JSON")
+    arguments = parser.parse_args()
+    return exit_status(lambda: measure(arguments))
