@@ -234,7 +234,8 @@ impl<R: Record> Writer<R> {
         self.queued_bytes -= bytes;
         let mut records: Vec<R> = self.queue.drain(..count).collect();
         if !records.is_sorted_by_key(R::group) {
-            records.sort_by_key(R::group);
+            // This moves each record once, where a plain sort would move it at every level.
+            records.sort_by_cached_key(R::group);
         }
         active.watermark_due = false;
         let flight = active.write(Kind::Records, records);

@@ -39,7 +39,7 @@ pub(super) struct Stream {
     accepted: Cell<Option<EntryId>>,
     confirmed: Cell<Option<EntryId>>,
     /// Final: an accepted entry was not stored, so none after it may be.
-    error: RefCell<Option<AddError>>,
+    error: OnceCell<Box<AddError>>,
     waker: Cell<Option<Waker>>,
     /// Entries that may be stored already, and those behind them. A task is checking the first.
     unchecked: RefCell<VecDeque<Entry>>,
@@ -54,7 +54,7 @@ impl Stream {
     }
 
     pub fn fail(&self, error: AddError) {
-        self.error.borrow_mut().get_or_insert(error);
+        _ = self.error.set(Box::new(error));
         self.wake();
     }
 
@@ -67,8 +67,8 @@ impl Stream {
 
     #[inline]
     fn check_open(&self) -> Result<(), AddError> {
-        if let Some(error) = &*self.error.borrow() {
-            Err(error.clone())
+        if let Some(error) = self.error.get() {
+            Err(AddError::clone(error))
         } else if self.ledger.deleted.get() {
             Err(AddError::Deleted)
         } else if self.ledger.fenced.get() && self.class != AddClass::Recovery {
@@ -142,9 +142,9 @@ impl AddStream {
         seen: Option<EntryId>,
     ) -> Poll<Result<EntryId, AddError>> {
         let stream = &self.stream;
-        match (stream.confirmed.get(), &*stream.error.borrow()) {
+        match (stream.confirmed.get(), stream.error.get()) {
             (Some(confirmed), _) if Some(confirmed) > seen => Poll::Ready(Ok(confirmed)),
-            (_, Some(error)) => Poll::Ready(Err(error.clone())),
+            (_, Some(error)) => Poll::Ready(Err(AddError::clone(error))),
             (_, None) => {
                 let known = stream.waker.take().filter(|w| w.will_wake(cx.waker()));
                 stream.waker.set(known.or_else(|| Some(cx.waker().clone())));
@@ -175,7 +175,7 @@ impl Core {
             local_bytes: OnceCell::new(),
             accepted: Cell::default(),
             confirmed: Cell::default(),
-            error: RefCell::default(),
+            error: OnceCell::new(),
             waker: Cell::default(),
             unchecked: RefCell::default(),
         });
