@@ -21,6 +21,8 @@ use crate::site::{FileId, FileKind, Place, TICK};
 /// A file system that discards what is freed keeps the device busy for it, at a few GB/s. Consumers
 /// free space as fast as they read, so while there is plenty it is given back at a tenth of that.
 const LEISURELY_BYTES_PER_MS: u64 = 320_000;
+/// Appends wait for a discard. This much takes about half a millisecond, and a segment over twenty.
+const LEISURELY_STEP_BYTES: u64 = 1 << 20;
 /// However much is freed, it is given back within this time if the device can do it.
 const LEISURE_MAX: Duration = Duration::from_secs(20);
 /// Plenty is this many times what waits to be given back.
@@ -51,6 +53,12 @@ pub(crate) struct Grant {
     pub recycled: bool,
     /// While the disk is full, records of a lower need may not go in.
     pub need_min: Need,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Leisurely,
+    AtOnce,
 }
 
 /// Segments that the manifest no longer lists. Any that a crash leaves are removed at the start.
@@ -84,16 +92,16 @@ impl Freed {
         blocks.map(block::bytes_of).sum()
     }
 
-    /// The pause after removing this much, which leaves time for all that waits.
-    fn pause_after(&self, removed_bytes: u64, now: Instant) -> Duration {
+    /// How long removing this much may take, and still leave time for all that waits.
+    fn time_for(&self, removed_bytes: u64, now: Instant) -> Duration {
         let leisurely = Duration::from_millis(removed_bytes / LEISURELY_BYTES_PER_MS);
         let mut ahead_bytes = 0;
         let allowed = self.unsorted.iter().map(|freed| {
             ahead_bytes += block::bytes_of(freed.blocks);
-            let pauses = ahead_bytes
+            let turns = ahead_bytes
                 .div_ceil(removed_bytes)
                 .clamp(1, u32::MAX.into());
-            LEISURE_MAX.saturating_sub(now.duration_since(freed.since)) / pauses as u32
+            LEISURE_MAX.saturating_sub(now.duration_since(freed.since)) / turns as u32
         });
         allowed.fold(leisurely, Duration::min)
     }
@@ -191,14 +199,14 @@ impl Catalog {
         Ok(free)
     }
 
-    /// Keeps freed segments for reuse, or removes them until `bytes_max` is reached. Returns the
-    /// bytes removed.
-    async fn dispose_of_freed(&self, bytes_max: u64) -> Result<u64, StorageError> {
+    /// Keeps freed segments for reuse, or removes them: all, or at leisure a segment's worth.
+    /// Returns the bytes removed.
+    async fn dispose_of_freed(&self, pace: Pace) -> Result<u64, StorageError> {
         let site = &self.site;
         let recyclable_max = site.config.recycled_segments.saturating_mul(site.shards);
         let useful_blocks = site.sizes.calm_segment_blocks / 2..=site.sizes.segment_blocks;
         let mut removed = 0;
-        while removed < bytes_max {
+        while pace == Pace::AtOnce || removed < site.sizes.segment_bytes() {
             let Some(freed) = self.freed.borrow_mut().unsorted.pop_front() else {
                 break;
             };
@@ -213,6 +221,9 @@ impl Catalog {
             {
                 self.freed.borrow_mut().recyclable.push(freed);
             } else {
+                if pace == Pace::Leisurely {
+                    self.whittle(freed).await?;
+                }
                 volume.remove(&site.path(FileKind::Segment, id)).await?;
                 removed += block::bytes_of(blocks);
             }
@@ -220,11 +231,27 @@ impl Catalog {
         Ok(removed)
     }
 
+    /// Gives a segment's space back in small and even steps, for as long as there is no hurry.
+    async fn whittle(&self, segment: FreedSegment) -> Result<(), StorageError> {
+        let (began, bytes) = (time::now(), block::bytes_of(segment.blocks.max(1)));
+        let allowed = self.freed.borrow().time_for(bytes, began);
+        let go_on = async |cut: u64| {
+            let due = allowed.mul_f64(cut.min(bytes) as f64 / bytes as f64);
+            let urgent = || self.is_closing() || self.site.full.get();
+            let pause = due.saturating_sub(began.elapsed());
+            let waited = time::timeout(pause, self.changed.wait_until(urgent));
+            waited.await.is_err()
+        };
+        let path = self.site.path(FileKind::Segment, segment.id);
+        let volume = self.volume(segment.id.place());
+        volume.whittle(&path, LEISURELY_STEP_BYTES, go_on).await
+    }
+
     /// Removes freed segments, and keeps none.
     pub(super) async fn remove_freed(&self) -> Result<(), StorageError> {
-        self.dispose_of_freed(u64::MAX).await?;
+        self.dispose_of_freed(Pace::AtOnce).await?;
         self.freed.borrow_mut().give_up_recyclable(|_| true);
-        self.dispose_of_freed(u64::MAX).await.map(drop)
+        self.dispose_of_freed(Pace::AtOnce).await.map(drop)
     }
 
     pub(super) async fn tend_space(self: Rc<Self>) {
@@ -237,22 +264,14 @@ impl Catalog {
                 });
                 let needed = self.site.sizes.roomy_bytes
                     + PLENTY_FACTOR * self.freed.borrow().waiting_bytes();
-                let leisurely = self.measure().await? >= needed && !self.site.full.get();
-                let bytes_max = if leisurely {
-                    self.site.sizes.segment_bytes()
-                } else {
-                    u64::MAX
+                let pace = match self.measure().await? >= needed && !self.site.full.get() {
+                    true => Pace::Leisurely,
+                    false => Pace::AtOnce,
                 };
-                let removed = self.dispose_of_freed(bytes_max).await?;
-                if removed > 0 {
+                if self.dispose_of_freed(pace).await? > 0 {
                     self.measure().await?;
                 }
                 self.site.move_due.set(!self.plan_moves().is_empty());
-                if leisurely && removed > 0 {
-                    let pause = self.freed.borrow().pause_after(removed, time::now());
-                    let urgent = || self.is_closing() || self.site.full.get();
-                    _ = time::timeout(pause, self.changed.wait_until(urgent)).await;
-                }
                 let work = || self.is_closing() || !self.freed.borrow().unsorted.is_empty();
                 _ = time::timeout(TICK, self.changed.wait_until(work)).await;
             }
@@ -281,7 +300,7 @@ mod tests {
             };
             (0..segments).for_each(|id| freed.push(FileId(id), info));
             while freed.unsorted.pop_front().is_some() {
-                time::sleep(freed.pause_after(SEGMENT_BYTES, time::now())).await;
+                time::sleep(freed.time_for(SEGMENT_BYTES, time::now())).await;
             }
             start.elapsed().as_secs()
         };

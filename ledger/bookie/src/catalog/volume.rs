@@ -120,6 +120,30 @@ impl Volume {
         }
     }
 
+    /// Cuts a file down to nothing, if it exists, `step_bytes` at a time. It stops early once
+    /// `go_on`, which is told how much has been cut so far, returns false.
+    pub async fn whittle(
+        &self,
+        path: &Path,
+        step_bytes: u64,
+        go_on: impl AsyncFn(u64) -> bool,
+    ) -> Result<(), StorageError> {
+        let (file, length) = match open_to_cut(path).await {
+            Err(error) if error.is_not_found() => return Ok(()),
+            opened => opened?,
+        };
+        let mut left = length;
+        while left > 0 {
+            let longer = left;
+            left = left.saturating_sub(step_bytes);
+            self.shorten(&file, longer, left).await?;
+            if !go_on(length - left).await {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Removes a file of this length, and lets those who have it open read on.
     pub async fn unlink(&self, path: &Path, bytes: u64) -> Result<(), StorageError> {
         self.used.update(|used| used.saturating_sub(bytes));
@@ -127,15 +151,17 @@ impl Volume {
     }
 
     async fn cut(&self, path: &Path, bytes: u64) -> Result<File, StorageError> {
-        let file = File::open(path, Writes::Unsynced)
-            .await
-            .doing("open", path)?;
-        let length = file.len().await.doing("measure", path)?;
+        let (file, length) = open_to_cut(path).await?;
         if length > bytes {
-            file.truncate(bytes).await.doing("truncate", path)?;
-            self.used.update(|used| used.saturating_sub(length - bytes));
+            self.shorten(&file, length, bytes).await?;
         }
         Ok(file)
+    }
+
+    async fn shorten(&self, file: &File, from: u64, to: u64) -> Result<(), StorageError> {
+        file.truncate(to).await.doing("truncate", file.path())?;
+        self.used.update(|used| used.saturating_sub(from - to));
+        Ok(())
     }
 
     async fn allocate(&self, path: &Path, bytes: u64) -> Result<(), StorageError> {
@@ -186,6 +212,14 @@ pub(crate) async fn make_room(dir: &Path) -> Result<(), StorageError> {
         resize_reserve(dir, whole_blocks(held - loose)).await?;
     }
     Ok(())
+}
+
+/// With its length.
+async fn open_to_cut(path: &Path) -> Result<(File, u64), StorageError> {
+    let file = File::open(path, Writes::Unsynced).await;
+    let file = file.doing("open", path)?;
+    let length = file.len().await.doing("measure", path)?;
+    Ok((file, length))
 }
 
 fn whole_blocks(bytes: u64) -> u64 {
