@@ -166,6 +166,8 @@ pub fn draw_options(host: Host, partitions: u32) -> Options {
         batches_in_flight: pick(&[1, 3, 8]),
         prewrite: !one_in(3),
         recycled_segments: pick(&[0, 1, 3]),
+        reorder_below_run_bytes: ByteSize::kib(pick(&[4, 64])),
+        reorder_delay_ms: pick(&[0, 0, 20, 500]),
         capacity: ByteSize::mib(pick(&[0, 0, 0, 5])),
         ..geminga_bookie::Config::tiny()
     };

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use geminga_bookie::Reordered;
 use geminga_coord::simulated::Faults;
 use geminga_shard::random;
 use geminga_shard::sim::{self, Host};
@@ -114,6 +115,8 @@ impl Run {
         features::make_room(features, &mut plan.traffic);
         tracing::info!("{plan:?}");
         let (tally, losses) = (Rc::<RefCell<Tally>>::default(), Losses::default());
+        let counting = tally.clone();
+        sim::observe(move |_: &Reordered| counting.borrow_mut().add(Seen::SegmentReordered, 1));
         let server = Server::start(host, &plan, tally.clone());
         let workload = Workload::start(&plan.traffic, server.life.clone(), tally.clone(), &losses);
         let serving = server.clone();

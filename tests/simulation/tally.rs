@@ -29,13 +29,15 @@ pub enum Seen {
     IndividualAckReceipt,
     BatchIndexAckReceipt,
     CumulativeAckReceipt,
+    /// The mover rewrote a segment only because it was finely interleaved.
+    SegmentReordered,
     FlipWasHarmless,
     FlipStoppedServer,
     FlipCostData,
 }
 
 impl Seen {
-    pub const IN_CRASH_RUNS: [Seen; 15] = [
+    pub const IN_CRASH_RUNS: [Seen; 16] = [
         Seen::ShardCountChange,
         Seen::StartOnFullDisk,
         Seen::UnknownMetadataOutcome,
@@ -51,6 +53,7 @@ impl Seen {
         Seen::IndividualAckReceipt,
         Seen::BatchIndexAckReceipt,
         Seen::CumulativeAckReceipt,
+        Seen::SegmentReordered,
     ];
 }
 

@@ -29,12 +29,19 @@ pub struct Config {
     pub move_below_live_percent: u8,
     /// How long a mostly dead segment waits before it is rewritten, unless the disk is full.
     pub move_delay_ms: u64,
+    /// A sealed segment is rewritten in ledger order if its ledgers lie in runs shorter than this;
+    /// 0 for never.
+    pub reorder_below_run_bytes: ByteSize,
+    /// How long such a segment must first have lasted; ten times that while a backlog is read.
+    pub reorder_delay_ms: u64,
     /// Space held back so that a full disk can still be drained.
     pub reserve_bytes: ByteSize,
     /// The most that a storage directory may hold, the reserve included; 0 for no limit.
     pub capacity: ByteSize,
     /// How much a shard may be reading from segments at once.
     pub read_bytes_in_flight: ByteSize,
+    /// The same while producers write to the shard, unless their own batches are larger.
+    pub read_bytes_beside_appends: ByteSize,
 }
 
 impl Default for Config {
@@ -49,9 +56,12 @@ impl Default for Config {
             idle_watermark_ms: 200,
             move_below_live_percent: 50,
             move_delay_ms: 2000,
+            reorder_below_run_bytes: ByteSize::kib(16),
+            reorder_delay_ms: 60_000,
             reserve_bytes: ByteSize::mib(128),
             capacity: ByteSize(0),
             read_bytes_in_flight: ByteSize::mib(4),
+            read_bytes_beside_appends: ByteSize::kib(512),
         }
     }
 }
@@ -77,8 +87,11 @@ impl Config {
             small_batch_bytes: ByteSize::kib(8),
             idle_watermark_ms: 20,
             move_delay_ms: 100,
+            reorder_below_run_bytes: ByteSize::kib(4),
+            reorder_delay_ms: 500,
             reserve_bytes: ByteSize::mib(2),
             read_bytes_in_flight: ByteSize::kib(64),
+            read_bytes_beside_appends: ByteSize::kib(32),
             ..Self::default()
         }
     }
@@ -97,6 +110,10 @@ impl Config {
         within("reserve_bytes", self.reserve_bytes, 2 * segment, gib << 10)?;
         let reads = self.read_bytes_in_flight;
         within("read_bytes_in_flight", reads, block, gib)?;
+        let reads = self.read_bytes_beside_appends;
+        within("read_bytes_beside_appends", reads, block, gib)?;
+        let runs = self.reorder_below_run_bytes;
+        within("reorder_below_run_bytes", runs, 0, 1 << 20)?;
         if !(1..=64).contains(&self.batches_in_flight) {
             return Err("batches_in_flight must be from 1 to 64".into());
         }

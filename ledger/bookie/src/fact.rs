@@ -23,3 +23,7 @@ pub enum Fact {
     Missed(BookieId, LedgerId, EntryId),
     Deleted(BookieId, LedgerId),
 }
+
+/// The mover has replaced a segment for no other reason than to put it in ledger order.
+#[derive(Clone, Copy, Debug)]
+pub struct Reordered;

@@ -26,7 +26,7 @@ pub mod testing;
 pub use config::Config;
 pub use entry::{Entry, EntryError, EntryFields, EntryHeader};
 pub use error::{AddError, OpenError, Unknown};
-pub use fact::Fact;
+pub use fact::{Fact, Reordered};
 pub use geminga_journal::StorageError;
 pub use identity::cluster_id;
 pub use ids::{BookieId, EntryId, LedgerId};

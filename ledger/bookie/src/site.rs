@@ -1,6 +1,7 @@
 //! What all shards of a bookie share: where its files are, its sizes, and whether it is full or
 //! has failed.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -28,6 +29,7 @@ pub(crate) struct FileId(pub u64);
 
 impl FileId {
     pub const NONE: Self = Self(0);
+    pub const ALL: Range<Self> = Self::NONE..Self(u64::MAX);
 
     pub fn new(counter: u64, place: Place) -> Self {
         Self(counter << 1 | place as u64)
@@ -99,6 +101,10 @@ pub(crate) struct Site {
     /// Not even cursors can get another segment.
     pub exhausted: Flag,
     pub move_due: Flag,
+    /// One that is due cannot wait, so those under way must not take their time.
+    pub move_pressing: Flag,
+    /// What readers have taken from the disk since the catalog last looked.
+    pub backlog_bytes_read: AtomicU64,
     pub failure: OnceLock<StorageError>,
     pub failed: Stop,
 }

@@ -102,6 +102,8 @@ impl Storage {
             full: Flag::default(),
             exhausted: Flag::default(),
             move_due: Flag::default(),
+            move_pressing: Flag::default(),
+            backlog_bytes_read: AtomicU64::new(0),
             failure: OnceLock::new(),
             failed: Stop::new(),
         });

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use geminga_journal::{IoContext, StorageError, block};
 use geminga_shard::{Charge, Pacer, fs, time};
 
@@ -16,6 +17,10 @@ use crate::LedgerId;
 use crate::format::row::{Extent, Key, Listing, ROW_WORDS, Row, Words};
 use crate::format::table::{Rows, Table, TableWriter};
 use crate::site::{FileId, FileKind, Place, TICK};
+
+const LOOKUPS_AT_ONCE: usize = 8;
+/// Rows handled between two looks at the clock.
+const ROWS_PER_STEP: usize = 256;
 
 pub(super) type RunTable = Table<ROW_WORDS>;
 
@@ -27,12 +32,28 @@ struct Run {
 
 impl Catalog {
     pub async fn listing(&self, ledger: LedgerId) -> Result<Listing, StorageError> {
-        let rows = self.rows(ledger, FileId::NONE..FileId(u64::MAX)).await?;
+        let rows = self.rows(ledger, FileId::ALL).await?;
         Ok(rows.into_iter().collect())
     }
 
+    /// The same as [`Catalog::rows`], for many ledgers.
+    pub(super) async fn rows_of(
+        &self,
+        ledgers: &[LedgerId],
+        segments: Range<FileId>,
+    ) -> Result<Vec<Row>, StorageError> {
+        let lookups = stream::iter(ledgers).map(|&ledger| self.rows(ledger, segments.clone()));
+        let mut lookups = lookups.buffered(LOOKUPS_AT_ONCE);
+        let (mut rows, mut pacer) = (Vec::new(), Pacer::new());
+        while let Some(found) = lookups.try_next().await? {
+            rows.extend(found);
+            pacer.pace().await;
+        }
+        Ok(rows)
+    }
+
     /// A ledger's live rows for some segments, as they were when the call began.
-    pub(super) async fn rows(
+    async fn rows(
         &self,
         ledger: LedgerId,
         segments: Range<FileId>,
@@ -144,28 +165,54 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) async fn flush_recent_rows(&self, turn: &Charge) -> Result<(), StorageError> {
-        if self.state.borrow().recent.len() <= self.site.sizes.recent_rows_max {
-            return Ok(());
+    /// The edit that has the effect of `changes`. If they would leave too many recent rows, all of
+    /// those go to a new run first, and the edit lists that in their place.
+    pub(super) async fn spill_rows(
+        &self,
+        _turn: &Charge,
+        mut changes: Vec<Change>,
+    ) -> Result<Vec<Change>, StorageError> {
+        let rows_max = self.site.sizes.recent_rows_max;
+        if self.state.borrow().recent.len() + changes.len() <= rows_max {
+            return Ok(changes);
         }
-        let rows: Vec<Row> = self.state.borrow().recent.values().copied().collect();
+        let (mut rows, mut pacer) = (self.state.borrow().recent.clone(), Pacer::new());
+        for step in changes.chunks(ROWS_PER_STEP) {
+            for row in step.iter().filter_map(Change::row) {
+                match self.state.borrow().is_needless(&row) {
+                    true => rows.remove(&row.key()),
+                    false => rows.insert(row.key(), row),
+                };
+            }
+            pacer.pace().await;
+        }
+        if rows.len() > rows_max {
+            changes.retain(|change| change.row().is_none());
+            changes.extend([self.write_run(rows).await?, Change::RecentFlushed]);
+        }
+        Ok(changes)
+    }
+
+    /// Returns the change that lists the run. There must be a row.
+    async fn write_run(&self, rows: BTreeMap<Key, Row>) -> Result<Change, StorageError> {
+        let ledger = |end: Option<&Key>| end.expect("there is a row").ledger;
+        let (first, last) = (ledger(rows.keys().next()), ledger(rows.keys().next_back()));
         let id = self.state.borrow_mut().new_file(Place::Ledgers);
         let path = self.site.path(FileKind::Run, id);
         let bytes = block::bytes_of(RunTable::pages_for(rows.len()));
         self.volume(Place::Ledgers).create(&path, bytes).await?;
         let mut writer = TableWriter::open(&path, self.site.tag(id)).await?;
-        for row in &rows {
+        for row in rows.into_values() {
             writer.push(row.encode()).await?;
         }
         let info = RunInfo {
             rank: id.counter(),
             blocks: writer.finish().await?,
-            first: rows[0].key().ledger,
-            last: rows[rows.len() - 1].key().ledger,
+            first,
+            last,
         };
         self.publish_run(id).await?;
-        let changes = vec![Change::Run(id, info), Change::RecentFlushed];
-        self.write_edit(turn, changes).await
+        Ok(Change::Run(id, info))
     }
 
     async fn publish_run(&self, id: FileId) -> Result<(), StorageError> {
@@ -222,7 +269,7 @@ impl Catalog {
         let mut merger = Merger::new(inputs);
         let mut ledgers = None;
         let mut pacer = Pacer::new();
-        for count in 0_u64.. {
+        for count in 0_usize.. {
             let row = match merger.next().await {
                 Ok(Some(row)) if !self.is_closing() => row,
                 Ok(None) => break,
@@ -237,7 +284,7 @@ impl Catalog {
                 ledgers.get_or_insert((ledger, ledger)).1 = ledger;
                 writer.push(row.encode()).await?;
             }
-            if count.is_multiple_of(256) {
+            if count.is_multiple_of(ROWS_PER_STEP) {
                 pacer.pace().await;
             }
         }

@@ -7,6 +7,7 @@
 mod directory;
 mod limbo;
 mod moves;
+mod reorder;
 mod replay;
 mod segments;
 mod space;
@@ -23,12 +24,13 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use geminga_journal::{Manifest, Reads, StorageError, block};
 use geminga_shard::fs::DirLock;
+use geminga_shard::mailbox::TrySendError;
 use geminga_shard::sync::Notify;
 use geminga_shard::{Budget, Charge, Task, mailbox, spawn, spawn_background};
 
 use self::directory::RunTable;
 use self::moves::Moves;
-pub(crate) use self::moves::{Move, MoveOutcome};
+pub(crate) use self::moves::{Move, MoveOutcome, Urgency};
 use self::space::Freed;
 pub(crate) use self::space::{Need, Wanted};
 use self::state::{Change, State};
@@ -112,7 +114,10 @@ pub(crate) async fn open(site: Arc<Site>, locks: Vec<DirLock>) -> Result<Opened,
         catalog.close().await;
     });
     Ok(Opened {
-        catalog: CatalogHandle(calls),
+        catalog: CatalogHandle {
+            calls,
+            line: Budget::new(1),
+        },
         tail_epoch,
         limbo_epoch: limbo.epoch,
         ambiguous_tails,
@@ -159,8 +164,8 @@ impl Catalog {
             return Err(StorageError::Stopped);
         }
         let committed = async {
-            self.write_edit(turn, changes).await?;
-            self.flush_recent_rows(turn).await
+            let changes = self.spill_rows(turn, changes).await?;
+            self.write_edit(turn, changes).await
         };
         committed.await.map_err(|error| self.site.fail(error))
     }
@@ -204,7 +209,11 @@ type Call = Box<dyn FnOnce(Rc<Catalog>) -> LocalBoxFuture<'static, ()> + Send>;
 
 /// Reaches the catalog from any shard.
 #[derive(Clone)]
-pub(crate) struct CatalogHandle(mailbox::Sender<Call>);
+pub(crate) struct CatalogHandle {
+    calls: mailbox::Sender<Call>,
+    /// A mailbox wakes all who wait for room, so of thousands of callers only one waits there.
+    line: Budget,
+}
 
 impl CatalogHandle {
     /// Runs `work` on the catalog's shard, to its end even if the caller stops waiting.
@@ -223,7 +232,10 @@ impl CatalogHandle {
             };
             serve.boxed_local()
         });
-        _ = self.0.send(call).await;
+        if let Err(TrySendError::Full(call)) = self.calls.try_send(call) {
+            let _first = self.line.acquire(1).await;
+            _ = self.calls.send(call).await;
+        }
         answer.recv().await.unwrap_or(Err(StorageError::Stopped))
     }
 }

@@ -13,7 +13,8 @@ use geminga_shard::{Pacer, fs};
 use super::Catalog;
 use super::segments::sealing;
 use super::state::{Change, SegmentInfo};
-use crate::format::index::{Indexer, Summary};
+use crate::format::index::Summary;
+use crate::format::indexer::Indexer;
 use crate::format::record::Item;
 use crate::site::{FileId, FileKind, Place};
 

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use geminga_journal::{IoContext, StorageError, block};
 use geminga_shard::fs;
 
@@ -17,7 +16,6 @@ use crate::site::{FileId, FileKind};
 
 /// Ledgers deleted in one turn. A shard that needs a segment may be waiting for the next.
 const DELETIONS_PER_TURN: usize = 256;
-pub(super) const LOOKUPS_AT_ONCE: usize = 8;
 
 impl Catalog {
     /// Lists a granted segment whose header is durable. Only now may records be written to it.
@@ -76,7 +74,7 @@ impl Catalog {
             blocks: summary.blocks,
             file_blocks,
             index_blocks,
-            live_bytes: 0,
+            ..SegmentInfo::default()
         })
     }
 
@@ -131,9 +129,7 @@ impl Catalog {
         ledgers.dedup();
         for ledgers in ledgers.chunks(DELETIONS_PER_TURN) {
             let turn = self.turn().await;
-            let lookups = stream::iter(ledgers)
-                .map(|&ledger| self.rows(ledger, FileId::NONE..FileId(u64::MAX)));
-            let rows: Vec<Row> = lookups.buffered(LOOKUPS_AT_ONCE).try_concat().await?;
+            let rows = self.rows_of(ledgers, FileId::ALL).await?;
             if !rows.is_empty() {
                 self.commit(&turn, self.removing(&rows)).await?;
             }
@@ -148,7 +144,7 @@ impl Catalog {
         let state = self.state.borrow();
         let mut touched = BTreeMap::new();
         for extent in rows.iter().filter_map(|row| row.extent()) {
-            state.release(&mut touched, extent.segment, extent.bytes);
+            state.release(&mut touched, &extent);
         }
         let removals = rows.iter().map(|row| Change::Row(Row::Removed(row.key())));
         let segments = touched
@@ -164,8 +160,10 @@ pub(super) fn sealing(
     mut info: SegmentInfo,
     rows: Vec<Row>,
 ) -> impl Iterator<Item = Change> {
-    let extents = rows.iter().filter_map(|row| row.extent());
-    info.live_bytes = extents.map(|extent| extent.bytes).sum();
+    for extent in rows.iter().filter_map(|row| row.extent()) {
+        info.live_bytes += extent.bytes;
+        info.avoidable_reads += extent.avoidable_reads();
+    }
     let rows = rows.into_iter().map(Change::Row);
     rows.chain([Change::Segment(segment, info)])
 }

@@ -271,7 +271,7 @@ impl Catalog {
                 if self.dispose_of_freed(pace).await? > 0 {
                     self.measure().await?;
                 }
-                self.site.move_due.set(!self.plan_moves().is_empty());
+                self.announce_moves();
                 let work = || self.is_closing() || !self.freed.borrow().unsorted.is_empty();
                 _ = time::timeout(TICK, self.changed.wait_until(work)).await;
             }

@@ -6,7 +6,7 @@ use bytes::BufMut;
 use geminga_journal::block;
 
 use crate::LedgerId;
-use crate::format::row::{Key, ROW_WORDS, Row, Words, join, split};
+use crate::format::row::{Extent, Key, ROW_WORDS, Row, Words, join, split};
 use crate::site::{FileId, Place};
 
 /// Kinds below these are directory rows.
@@ -27,6 +27,8 @@ pub(crate) struct SegmentInfo {
     pub index_blocks: u32,
     /// The sum of its extents in the directory.
     pub live_bytes: u32,
+    /// The sum of their [`Extent::avoidable_reads`].
+    pub avoidable_reads: u32,
 }
 
 impl SegmentInfo {
@@ -37,6 +39,7 @@ impl SegmentInfo {
         file_blocks: 1,
         index_blocks: 0,
         live_bytes: 0,
+        avoidable_reads: 0,
     };
 
     /// A change to this takes the segment off the list.
@@ -86,6 +89,13 @@ pub(crate) enum Change {
 }
 
 impl Change {
+    pub fn row(&self) -> Option<Row> {
+        match *self {
+            Self::Row(row) => Some(row),
+            _ => None,
+        }
+    }
+
     fn encode(&self) -> Words {
         let (kind, [a, b, c, d, e]) = match *self {
             Self::Row(row) => return row.encode(),
@@ -96,7 +106,8 @@ impl Change {
             Self::Segment(id, info) => {
                 let blocks = join(info.blocks, info.file_blocks);
                 let sizes = join(info.index_blocks, info.live_bytes);
-                (SEGMENT, [id.0, info.sealed.into(), blocks, sizes, 0])
+                let reads = info.avoidable_reads.into();
+                (SEGMENT, [id.0, info.sealed.into(), blocks, sizes, reads])
             }
             Self::Run(id, run) => {
                 let blocks = run.blocks.into();
@@ -123,6 +134,7 @@ impl Change {
                     file_blocks: split(c).1,
                     index_blocks: split(d).0,
                     live_bytes: split(d).1,
+                    avoidable_reads: split(e).0,
                 };
                 Self::Segment(FileId(a), info)
             }
@@ -173,13 +185,14 @@ impl State {
         FileId::new(self.last_file, place)
     }
 
+    /// Whether this is a removal with nothing to hide in any run.
+    pub fn is_needless(&self, row: &Row) -> bool {
+        matches!(row, Row::Removed(key) if !self.runs.values().any(|run| run.may_hold(key.ledger)))
+    }
+
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::Row(Row::Removed(key))
-                if !self.runs.values().any(|run| run.may_hold(key.ledger)) =>
-            {
-                self.recent.remove(&key);
-            }
+            Change::Row(row) if self.is_needless(&row) => _ = self.recent.remove(&row.key()),
             Change::Row(row) => _ = self.recent.insert(row.key(), row),
             Change::Counters {
                 last_file,
@@ -243,17 +256,15 @@ impl State {
         files.map(|(id, blocks)| (id, block::bytes_of(blocks)))
     }
 
-    /// Takes an extent's bytes off its segment, in `touched`.
-    pub fn release(
-        &self,
-        touched: &mut BTreeMap<FileId, SegmentInfo>,
-        segment: FileId,
-        bytes: u32,
-    ) {
-        if let Some(&listed) = self.segments.get(&segment) {
-            let info = touched.entry(segment).or_insert(listed);
-            let left = info.live_bytes.checked_sub(bytes);
+    /// Takes an extent off its segment, in `touched`.
+    pub fn release(&self, touched: &mut BTreeMap<FileId, SegmentInfo>, extent: &Extent) {
+        if let Some(&listed) = self.segments.get(&extent.segment) {
+            let info = touched.entry(extent.segment).or_insert(listed);
+            let left = info.live_bytes.checked_sub(extent.bytes);
             info.live_bytes = left.expect("a segment's live bytes are the sum of its extents");
+            info.avoidable_reads = info
+                .avoidable_reads
+                .saturating_sub(extent.avoidable_reads());
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod identity;
 pub(crate) mod index;
+pub(crate) mod indexer;
 pub(crate) mod packer;
 pub(crate) mod record;
 pub(crate) mod row;

@@ -1,10 +1,13 @@
 //! Writes a segment in one go, from records that are already stored elsewhere.
 
+use std::cell::RefCell;
+
 use bytes::Bytes;
 use geminga_journal::block::PAYLOAD_BYTES;
 use geminga_journal::{Appender, Record, StorageError, batch};
 
-use super::index::{Indexer, Summary};
+use super::index::Summary;
+use super::indexer::Indexer;
 use super::record::Item;
 use crate::site::{FileId, FileKind, Site};
 
@@ -48,13 +51,18 @@ impl Packer {
         Ok(())
     }
 
+    pub fn has_written_all(&self) -> bool {
+        self.piece.is_empty()
+    }
+
     /// Makes the file's contents durable.
     pub async fn finish(mut self) -> Result<Summary, StorageError> {
-        if !self.piece.is_empty() {
+        if !self.has_written_all() {
             self.write_piece().await?;
         }
         self.appender.sync().await?;
-        Ok(self.indexer.summary(self.appender.blocks_used()))
+        let blocks = self.appender.blocks_used();
+        Ok(Indexer::paced_summary(&RefCell::new(self.indexer), blocks).await)
     }
 
     async fn write_piece(&mut self) -> Result<(), StorageError> {

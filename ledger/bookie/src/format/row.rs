@@ -24,9 +24,19 @@ pub(crate) struct Extent {
     pub end: u32,
     /// What its own records take, since other ledgers' lie between them.
     pub bytes: u32,
+    /// How often more than a block of those lies between two of its own, which costs another read.
+    pub gaps: u32,
     pub first: EntryId,
     pub last: EntryId,
     pub last_confirmed: Option<EntryId>,
+}
+
+impl Extent {
+    /// The reads that a copy in ledger order would save. A copy costs more than reading back once,
+    /// so none count unless it would make the extent's runs at least four times as long.
+    pub fn avoidable_reads(&self) -> u32 {
+        if self.gaps >= 3 { self.gaps } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,14 +94,15 @@ impl Row {
     }
 
     pub fn encode(&self) -> Words {
-        let (kind, [a, b, c, d]) = match *self {
-            Self::Marks(_, marks) => (MARKS, [marks.tail_epoch, marks.fenced.into(), 0, 0]),
+        let (kind, [a, b, c, d, e]) = match *self {
+            Self::Marks(_, marks) => (MARKS, [marks.tail_epoch, marks.fenced.into(), 0, 0, 0]),
             Self::Extent(extent) => {
                 let sizes = join(extent.end, extent.bytes);
                 let confirmed = EntryId::pack(extent.last_confirmed);
-                (EXTENT, [sizes, extent.first.0, extent.last.0, confirmed])
+                let (first, last) = (extent.first.0, extent.last.0);
+                (EXTENT, [sizes, first, last, confirmed, extent.gaps.into()])
             }
-            Self::Removed(_) => (REMOVED, [0; 4]),
+            Self::Removed(_) => (REMOVED, [0; 5]),
         };
         let key = self.key();
         [
@@ -102,13 +113,13 @@ impl Row {
             b,
             c,
             d,
-            0,
+            e,
         ]
     }
 
     pub fn decode(words: &Words) -> Result<Self, String> {
         let key = Key::of(words);
-        let [kind, _, _, a, b, c, d, _] = *words;
+        let [kind, _, _, a, b, c, d, e] = *words;
         match split(kind).0 {
             MARKS => {
                 let (tail_epoch, fenced) = (a, b != 0);
@@ -120,6 +131,7 @@ impl Row {
                 start: key.start,
                 end: split(a).0,
                 bytes: split(a).1,
+                gaps: split(e).0,
                 first: EntryId(b),
                 last: EntryId(c),
                 last_confirmed: EntryId::unpack(d),

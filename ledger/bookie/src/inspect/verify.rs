@@ -9,7 +9,7 @@ use geminga_journal::{Manifest, Reads, Source, StorageError};
 use super::{Inspector, now, numbered};
 use crate::catalog::state::{SegmentInfo, State};
 use crate::format::identity::Role;
-use crate::format::index::Span;
+use crate::format::index::{Span, spans_in};
 use crate::format::row::Extent;
 use crate::site::{FileId, FileKind, Place};
 
@@ -101,11 +101,6 @@ impl Inspector {
             }
         }
     }
-}
-
-fn spans_in<'a>(spans: &'a [Span], extent: &Extent) -> &'a [Span] {
-    let rest = &spans[spans.partition_point(|span| span.is_before(extent, extent.first))..];
-    &rest[..rest.partition_point(|span| span.is_in(extent))]
 }
 
 async fn check_blocks(path: &Path) -> Result<(), StorageError> {

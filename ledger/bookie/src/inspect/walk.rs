@@ -7,7 +7,8 @@ use geminga_journal::{Reads, Record, Scanner, Source, StorageError, Tail, batch}
 use super::{Inspector, now};
 use crate::EntryHeader;
 use crate::catalog::state::SegmentInfo;
-use crate::format::index::{Indexer, Summary};
+use crate::format::index::Summary;
+use crate::format::indexer::Indexer;
 use crate::format::record::{ENTRY_PREFIX, Item};
 use crate::format::table::{PageCache, Table};
 use crate::site::{FileId, FileKind};

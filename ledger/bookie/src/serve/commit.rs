@@ -201,6 +201,10 @@ impl Core {
             } => {
                 let unsealed = self.holdings.unsealed(FileId(segment.file));
                 let mut index = unsealed.index.borrow_mut();
+                let now = time::now();
+                if records.iter().any(|record| record.need() == Need::Data) {
+                    self.headway.note_appends(blocks, now);
+                }
                 for record in records {
                     let bytes = record.framed_bytes() as u32;
                     match &record {
@@ -219,7 +223,6 @@ impl Core {
                         writer.end_segment();
                     }
                 }
-                let now = time::now();
                 idle.last_write = Some(now);
                 self.note_load(blocks, now);
                 self.settled.notify_all();

@@ -4,15 +4,16 @@
 //! is verified, and a failure counts as damage only if the segment is still listed afterwards.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use geminga_journal::{IoContext, StorageError, batch, block};
 use geminga_shard::fs::File;
-use geminga_shard::{Budget, BufferPool, Pacer};
+use geminga_shard::{BufferPool, Pacer};
 
-use super::Core;
+use super::{Core, headway};
 use crate::cache::Cache;
 use crate::format::index::{IndexTable, Span};
 use crate::format::record::ENTRY_PREFIX;
@@ -38,7 +39,6 @@ pub(super) struct Files {
     segments: RefCell<Cache<FileId, File>>,
     indexes: RefCell<Cache<FileId, Rc<IndexTable>>>,
     pub pages: PageCache,
-    in_flight: Budget,
 }
 
 impl Files {
@@ -47,7 +47,6 @@ impl Files {
             segments: RefCell::new(Cache::new(OPEN_FILES_MAX)),
             indexes: RefCell::new(Cache::new(OPEN_FILES_MAX)),
             pages: PageCache::new(2 * site.sizes.memory_unit_bytes),
-            in_flight: Budget::new(site.config.read_bytes_in_flight.as_u64() as usize),
         }
     }
 
@@ -99,27 +98,24 @@ impl Core {
         Ok(file)
     }
 
-    /// The records of each span, unverified, all in one buffer from `pool`.
+    /// Passes on the records of each span, in order and unverified, while they are still in the
+    /// processor's cache. They all lie in one buffer from `pool`.
+    ///
+    /// Records run on across the blocks' stamps, so they cannot be used where the disk puts them.
     pub(super) async fn fetch(
         &self,
         spans: &[Located],
         pool: &BufferPool,
-    ) -> Vec<Result<Bytes, StorageError>> {
+        mut each: impl FnMut(&Located, Result<Bytes, StorageError>),
+    ) {
         let mut buffer = pool.take(spans.iter().map(|at| at.span.bytes as usize).sum());
         let reads = stream::iter(neighbours(spans))
             // In order, so that no read holds memory while it waits for an earlier one to get some.
             .then(async |group: &[Located]| {
-                let offsets = group[0].span.offset..group[group.len() - 1].span.offsets().end;
-                let blocks = batch::blocks_of(&offsets);
+                let blocks = blocks_of(group);
                 let file = self.open_segment(group[0].segment).await;
-                // Direct-I/O memory comes in powers of two.
-                let memory = (blocks.len() * block::BYTES).next_power_of_two();
-                (
-                    group,
-                    blocks,
-                    file,
-                    self.files.in_flight.acquire(memory).await,
-                )
+                let charge = self.headway.admit(blocks.len() * block::BYTES).await;
+                (group, blocks, file, charge)
             })
             .map(async |(group, blocks, file, charge)| {
                 let read = async {
@@ -132,19 +128,20 @@ impl Core {
             .buffered(READS_AT_ONCE);
         let mut reads = std::pin::pin!(reads);
 
-        let mut fetched = Vec::with_capacity(spans.len());
         let mut pacer = Pacer::new();
-        while let Some((group, first_block, read, _charge)) = reads.next().await {
-            fetched.extend(group.iter().map(|at| {
-                let blocks = read.as_ref().map_err(Clone::clone)?;
-                for piece in batch::pieces(blocks, first_block, at.span.offsets()) {
-                    buffer.extend_from_slice(piece);
-                }
-                Ok(buffer.split_to(buffer.len()))
-            }));
+        while let Some((group, first_block, read, charge)) = reads.next().await {
+            for at in group {
+                let records = read.as_ref().map_err(Clone::clone).map(|blocks| {
+                    for piece in batch::pieces(blocks, first_block, at.span.offsets()) {
+                        buffer.extend_from_slice(piece);
+                    }
+                    buffer.split_to(buffer.len())
+                });
+                each(at, records);
+            }
+            drop((read, charge));
             pacer.pace().await;
         }
-        fetched
     }
 
     pub(super) fn damage(&self, at: &Located, error: EntryError) -> StorageError {
@@ -176,12 +173,34 @@ fn neighbours(mut spans: &[Located]) -> impl Iterator<Item = &[Located]> {
     })
 }
 
+fn blocks_of(group: &[Located]) -> Range<u32> {
+    batch::blocks_of(&(group[0].span.offset..group[group.len() - 1].span.offsets().end))
+}
+
+/// Divides spans into portions of at least one read, whose reads cost at most `bytes_max`.
+pub(super) fn portions(
+    mut spans: &[Located],
+    bytes_max: usize,
+) -> impl Iterator<Item = &[Located]> {
+    std::iter::from_fn(move || {
+        let (mut count, mut bytes) = (0, 0);
+        for group in neighbours(spans) {
+            bytes += headway::cost(blocks_of(group).len() * block::BYTES);
+            if count > 0 && bytes > bytes_max {
+                break;
+            }
+            count += group.len();
+        }
+        spans.split_off(..count).filter(|_| count > 0)
+    })
+}
+
 /// Passes on each sound entry of a span, with its whole record and in order, and each place where
 /// one may be missing. Only the entry's own checksum is verified, not its blocks'.
 pub(super) fn verify(
     span: &Span,
     fetched: &[u8],
-    mut each: impl FnMut(Result<(EntryHeader, std::ops::Range<usize>), EntryError>),
+    mut each: impl FnMut(Result<(EntryHeader, Range<usize>), EntryError>),
 ) {
     let (mut previous, mut end) = (None, 0);
     for record in batch::records(fetched) {

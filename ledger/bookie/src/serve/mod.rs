@@ -7,6 +7,7 @@
 mod adds;
 mod commit;
 mod fetch;
+mod headway;
 mod ledgers;
 mod limbo;
 mod mover;
@@ -30,6 +31,7 @@ use geminga_shard::{Budget, BufferPool, ShardId, planted, spawn, spawn_backgroun
 pub use self::adds::{AddClass, AddStream};
 use self::commit::Queued;
 use self::fetch::Files;
+use self::headway::Headway;
 use self::ledgers::Ledgers;
 pub use self::limbo::Limbo;
 pub use self::read::Answer;
@@ -77,6 +79,7 @@ struct Core {
     holdings: Holdings,
     supply: Supply,
     files: Files,
+    headway: Headway,
     /// Ledgers with an entry that could not be read, for repair.
     damaged: RefCell<BTreeSet<LedgerId>>,
     /// What this shard's own writers have queued, and is not yet settled.
@@ -114,6 +117,7 @@ impl Bookie {
             holdings: Holdings::new(site.sizes.memory_unit_bytes),
             supply: Supply::new(),
             files: Files::new(&site),
+            headway: Headway::new(&site.config),
             damaged: RefCell::default(),
             local_bytes: Rc::default(),
             pool: BufferPool::new(Budget::new(8 * site.sizes.memory_unit_bytes)),

@@ -1,5 +1,8 @@
 //! Answering a read: from the ledger's extents to spans, and from spans to verified entries.
 
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
 use geminga_journal::StorageError;
 use geminga_shard::BufferPool;
 
@@ -58,6 +61,19 @@ impl Plan {
         span.last < self.last.min(extent.last)
     }
 
+    /// Exact, unless ids have gaps or entries are stored twice.
+    fn entries_max(&self) -> usize {
+        let wanted = |Located { span, .. }: &Located| {
+            let ids = span
+                .last
+                .min(self.last)
+                .0
+                .saturating_sub(span.first.max(self.first).0);
+            ids.min(u64::from(span.bytes) / EntryHeader::BYTES as u64) as usize + 1
+        };
+        self.spans.iter().map(wanted).sum()
+    }
+
     /// Shortens the read so that it ends before `entry`, unless that would leave out the first.
     fn stop_before(&mut self, entry: EntryId) -> bool {
         if entry > self.first {
@@ -83,11 +99,13 @@ impl Core {
                 let plan = Plan {
                     first,
                     last: last.max(first),
-                    bytes_left: bytes_max.min(READ_BYTES_MAX),
+                    // What a read returns is sent in one stretch, which producers would wait out.
+                    bytes_left: (bytes_max.min(READ_BYTES_MAX))
+                        .min(self.headway.narrowed_bytes().unwrap_or(usize::MAX)),
                     spans: Vec::new(),
                 };
                 let is_suspect = view.marks.is_some_and(|m| m.tail_epoch < self.tail_epoch);
-                let (segment, error) = match self.read_view(ledger, &view, plan, pool).await {
+                let (segment, error) = match self.read_view(&view, plan, pool).await {
                     Ok(entries) if entries.is_empty() && is_suspect => return Ok(Answer::Suspect),
                     Ok(entries) if entries.is_empty() => return Ok(Answer::Absent),
                     Ok(entries) => return Ok(Answer::Found(within(entries, bytes_max))),
@@ -113,7 +131,6 @@ impl Core {
     /// Returns no entries only if the first is certainly not held here.
     async fn read_view(
         &self,
-        ledger: LedgerId,
         view: &View,
         mut plan: Plan,
         pool: &BufferPool,
@@ -133,9 +150,8 @@ impl Core {
             }
             if let Some(unsealed) = view.unsealed(extent.segment) {
                 let index = unsealed.index.borrow();
-                let spans = index.tally(ledger).map_or(&[][..], |tally| &tally.spans);
-                let start = spans.partition_point(|span| span.is_before(extent, first));
-                _ = spans[start..].iter().all(|&span| plan.offer(extent, span));
+                let mut spans = index.spans(extent).skip_while(|span| span.last < first);
+                _ = spans.all(|span| plan.offer(extent, span));
             } else if let Err(error) = self.plan_sealed(extent, &mut plan).await
                 && !plan.stop_before(extent.first)
             {
@@ -146,10 +162,11 @@ impl Core {
         if !plan.spans.iter().any(|at| at.span.first <= first) {
             return doubt.map_or(Ok(Vec::new()), |(_, fault)| Err(fault));
         }
-        let fetched = self.fetch(&plan.spans, pool).await;
+        let bytes = plan.spans.iter().map(|at| u64::from(at.span.bytes)).sum();
+        (self.site.backlog_bytes_read).fetch_add(bytes, Ordering::Relaxed);
 
-        let mut entries = Vec::new();
-        for (at, fetched) in plan.spans.iter().zip(fetched) {
+        let mut entries = Vec::with_capacity(plan.entries_max());
+        let take = |at: &Located, fetched: Result<Bytes, StorageError>| {
             let mut next = at.span.first;
             let mut note_fault = |hidden: EntryId, error| {
                 if doubt.as_ref().is_none_or(|(lowest, _)| hidden < *lowest) {
@@ -170,6 +187,11 @@ impl Core {
                     }
                 }),
             }
+        };
+        self.fetch(&plan.spans, pool, take).await;
+        if doubt.is_some() {
+            // Most often a segment has been moved, and the next read should not try it again.
+            (self.holdings).forget_listings(std::iter::once(plan.spans[0].span.ledger));
         }
         keep_certain(&mut entries, first, doubt.as_ref().map(|doubt| doubt.0));
         match doubt {

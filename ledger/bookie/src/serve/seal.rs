@@ -5,17 +5,20 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use geminga_journal::StorageError;
+use geminga_shard::Pacer;
 
 use super::{Core, Phase};
 use crate::LedgerId;
 use crate::cache::Cache;
-use crate::format::index::Indexer;
+use crate::format::indexer::Indexer;
 use crate::format::record::Marks;
 use crate::format::row::{Extent, Listing};
 use crate::site::FileId;
 
 /// Roughly what a cached listing takes apart from its extents.
 const LISTING_MEMORY_BYTES: usize = 128;
+/// Listings forgotten between two looks at the clock.
+const LISTINGS_PER_STEP: usize = 256;
 
 pub(super) struct Unsealed {
     pub id: FileId,
@@ -108,7 +111,7 @@ impl Holdings {
 
 impl Unsealed {
     fn holds(&self, ledger: LedgerId) -> bool {
-        self.index.borrow().tally(ledger).is_some()
+        self.index.borrow().holds(ledger)
     }
 }
 
@@ -118,9 +121,10 @@ impl Core {
         // Memory first: what leaves it meanwhile is in the directory by then.
         let (mut marks, mut unsealed) = (None, Vec::new());
         for segment in holdings.unsealed.borrow().iter() {
-            if let Some(tally) = segment.index.borrow().tally(ledger) {
-                marks = tally.marks.or(marks);
-                unsealed.push((segment.clone(), tally.extents.clone()));
+            let index = segment.index.borrow();
+            if index.holds(ledger) {
+                marks = index.marks(ledger).or(marks);
+                unsealed.push((segment.clone(), index.extents(ledger).collect()));
             }
         }
         let cached = holdings.listings.borrow_mut().get(ledger);
@@ -158,7 +162,7 @@ impl Core {
             let Some((segment, blocks)) = holdings.oldest_ended() else {
                 return;
             };
-            let summary = segment.index.borrow().summary(blocks);
+            let summary = Indexer::paced_summary(&segment.index, blocks).await;
             let sealed = self
                 .catalog
                 .call(async |catalog| catalog.seal(summary).await);
@@ -166,7 +170,12 @@ impl Core {
                 self.site.fail(error);
                 return self.changed.notify_all();
             }
-            holdings.forget_listings(segment.index.borrow().ledgers());
+            let ledgers: Vec<_> = segment.index.borrow().ledgers().collect();
+            let mut pacer = Pacer::new();
+            for step in ledgers.chunks(LISTINGS_PER_STEP) {
+                holdings.forget_listings(step.iter().copied());
+                pacer.pace().await;
+            }
             holdings.unsealed.borrow_mut().pop_front();
             self.changed.notify_all();
         }

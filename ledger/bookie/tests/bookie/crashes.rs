@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use futures::future::{Either, select};
-use geminga_bookie::{AddClass, AddError, Answer, Entry, EntryId, LedgerId};
+use geminga_bookie::{AddClass, AddError, Answer, Entry, EntryId, LedgerId, Reordered};
 use geminga_shard::random::below;
 use geminga_shard::sim::{self, Counters, Event, Host, Op, Process, Simulation};
 use geminga_shard::time;
@@ -295,6 +295,8 @@ async fn run() -> Counters {
     let config = &mut machine.options.config;
     config.segment_bytes = ByteSize::kib([64, 128, 256][below(3) as usize]);
     config.move_delay_ms = below(200);
+    config.reorder_delay_ms = below(100);
+    config.reorder_below_run_bytes = ByteSize::kib([4, 64][below(2) as usize]);
     config.prewrite = below(4) > 0;
     machine.options.memory_bytes = [16 << 10, 128 << 10][below(2) as usize];
 
@@ -323,10 +325,15 @@ async fn run() -> Counters {
 fn nothing_confirmed_is_lost_and_nothing_deleted_returns() {
     let mut faults = Counters::default();
     let seeds = sim::seeds(60);
+    let reordered = Rc::new(Cell::new(0));
     for seed in seeds.clone() {
-        faults += Simulation::new(seed).time_limit(TIME_LIMIT).run(run());
+        let counter = reordered.clone();
+        faults += Simulation::new(seed).time_limit(TIME_LIMIT).run(async {
+            sim::observe(move |_: &Reordered| counter.update(|count| count + 1));
+            run().await
+        });
     }
-    println!("{faults}");
+    println!("{faults}{} segments reordered", reordered.get());
     let kinds = [
         Event::Kill,
         Event::TornWrite,
@@ -335,7 +342,9 @@ fn nothing_confirmed_is_lost_and_nothing_deleted_returns() {
         Event::FailedWrite,
         Event::FailedSync,
     ];
-    assert!(seeds.count() < 20 || kinds.iter().all(|&kind| faults[kind] > 0));
+    assert!(
+        seeds.count() < 20 || kinds.iter().all(|&kind| faults[kind] > 0) && reordered.get() > 0
+    );
 }
 
 #[test]

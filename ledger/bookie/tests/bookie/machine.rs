@@ -1,10 +1,10 @@
 //! A simulated machine that runs one bookie process after another, and the entries tests store.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use geminga_bookie::{
 };
 use geminga_coord::simulated::Simulated;
 use geminga_coord::{Metadata, MetadataError};
-use geminga_shard::sim::{self, Disk, Host, Process, Simulation};
+use geminga_shard::sim::{self, Disk, Host, Op, Process, Simulation};
 use geminga_shard::{Budget, BufferPool, Slot, Task, time};
 
 /// Far beyond what any test needs, so that one that waits in vain fails.
@@ -44,6 +44,14 @@ pub async fn idle() {
 /// Neighbouring numbers fall on different shards.
 pub fn ledger(number: u64) -> LedgerId {
     LedgerId::new(number, Slot(number as u8))
+}
+
+pub fn ledgers(numbers: Range<u64>) -> Vec<LedgerId> {
+    numbers.map(ledger).collect()
+}
+
+pub fn is_segment(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "segment")
 }
 
 /// An entry whose payload differs from that of every other.
@@ -153,6 +161,20 @@ impl Machine {
         let paths = self.disk.files().into_iter().map(|(path, _)| path);
         let wanted = |path: &PathBuf| path.extension().is_some_and(|it| it == extension);
         paths.filter(wanted).collect()
+    }
+
+    /// Counts disk operations from now on.
+    pub fn count(&self, wanted: fn(Op, &Path) -> bool) -> impl Fn() -> u64 + use<> {
+        let count = Rc::new(Cell::new(0));
+        let counter = count.clone();
+        let watch = self.disk.wait_for(move |op, path| {
+            counter.update(|count| count + u64::from(wanted(op, path)));
+            false
+        });
+        move || {
+            let _kept = &watch;
+            count.get()
+        }
     }
 
     /// What all files take, apart from the reserve.

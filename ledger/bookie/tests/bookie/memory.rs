@@ -1,5 +1,6 @@
 //! What a bookie keeps in memory does not follow what it stores.
 
+use bytesize::ByteSize;
 use geminga_shard::sim;
 
 use crate::machine::*;
@@ -7,7 +8,9 @@ use crate::machine::*;
 /// The heap that a bookie holds after writing and reading this many ledgers of 1,000 entries.
 fn held_bytes(ledgers: u64) -> i64 {
     sim::run(1, async {
-        let machine = Machine::new();
+        let mut machine = Machine::new();
+        // The simulated disk keeps a removed file's old bytes while it is open, and they would count.
+        machine.options.config.reorder_below_run_bytes = ByteSize(0);
         let node = machine.start().await;
         let all: Vec<_> = (1..=ledgers).map(ledger).collect();
         for interleaved in all.chunks(10) {

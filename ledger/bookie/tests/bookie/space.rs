@@ -1,9 +1,7 @@
 //! Disk space: what is written, what the mover gives back, and what happens when none is left.
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::path::Path;
-use std::rc::Rc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -16,23 +14,6 @@ use crate::machine::*;
 const SEGMENT_BYTES: u64 = 256 << 10;
 /// The active, spare and recycled segments of a shard, and the manifest.
 const EMPTY_BYTES_MAX: u64 = 4 * SEGMENT_BYTES;
-
-fn ledgers(numbers: Range<u64>) -> Vec<LedgerId> {
-    numbers.map(ledger).collect()
-}
-
-fn count(machine: &Machine, wanted: fn(Op, &Path) -> bool) -> impl Fn() -> u64 + use<> {
-    let count = Rc::new(Cell::new(0));
-    let counter = count.clone();
-    let watch = machine.disk.wait_for(move |op, path| {
-        counter.update(|count| count + u64::from(wanted(op, path)));
-        false
-    });
-    move || {
-        let _kept = &watch;
-        count.get()
-    }
-}
 
 #[test]
 fn deleting_every_ledger_returns_the_space() {
@@ -118,7 +99,7 @@ fn segments_that_are_mostly_live_are_written_once() {
         idle().await;
         let (before, stored) = (machine.files("segment"), machine.stored_bytes());
         assert!(stored < 6_400_000 * 11 / 10 + EMPTY_BYTES_MAX, "{stored}");
-        let reads = count(&machine, |op, _| op == Op::Read);
+        let reads = machine.count(|op, _| op == Op::Read);
         node.delete(&all[..1]).await;
         idle().await;
         assert!(before.iter().all(|it| machine.disk.contents(it).is_some()));
@@ -166,9 +147,7 @@ fn a_steady_flow_reuses_its_segments_and_writes_no_more_filler() {
             }
         };
         flow(1..20).await;
-        let created = count(&machine, |op, path| {
-            op == Op::Create && path.extension().is_some_and(|it| it == "segment")
-        });
+        let created = machine.count(|op, path| op == Op::Create && is_segment(path));
         flow(20..60).await;
         assert!(created() <= 2, "{} new segments", created());
     });

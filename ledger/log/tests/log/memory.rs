@@ -71,6 +71,8 @@ fn sequential_reads_grow_and_a_random_one_stays_small() {
     scenario(Config::default(), async |node| {
         let (log, peak) = (node.open("a").await, Cell::new(0));
         fill(node, &log, 2000).await;
+        // A bookie keeps its reads small for a second after a producer's last entry.
+        geminga_shard::time::sleep(std::time::Duration::from_secs(1)).await;
         let waits = drain(node, &log, 0, 2000, &peak).await;
         assert!(waits < 60, "{waits} reads");
 
