@@ -32,7 +32,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Tool {
-    /// Measure the sync latency and the bandwidth of a directory's disk
+    /// Measure the sync latency and the bandwidth of a directory's disk, and write a profile for it
     Disk(disk::Args),
     /// Create very many idle topics, or check that a sample of them is served
     Fleet(fleet::Args),
@@ -44,9 +44,6 @@ enum Tool {
     Quorum(Box<quorum::Args>),
 }
 
-/// Room for the disk probe's largest write.
-const IO_MEMORY_BYTES: usize = 4 << 20;
-
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let start = match args.tool {
@@ -55,7 +52,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let shards = start(ShardsConfig {
         cpus: choose_cpus(&args.cpus)?,
-        io_memory_bytes: IO_MEMORY_BYTES,
+        io_memory_bytes: match args.tool {
+            Tool::Disk(_) => disk::IO_MEMORY_BYTES,
+            _ => 0,
+        },
     })?;
     let result = match args.tool {
         Tool::Disk(disk) => disk::run(disk, &shards).and_then(|report| print(&report, args.json)),

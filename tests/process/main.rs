@@ -13,6 +13,7 @@ mod offline;
 mod operations;
 mod perf;
 mod policies;
+mod profiles;
 mod scale;
 mod schemas;
 mod subscriptions;

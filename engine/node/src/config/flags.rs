@@ -47,7 +47,8 @@ pub struct Flags {
     /// One of error, warn, info, debug and trace [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<String>,
-    /// A built-in hardware profile, or a TOML file [default: default]
+    /// One of nvme, separate-devices, sata-ssd, cloud-block and dev, or a TOML file such as
+    /// `geminga perf disk --write-profile` makes [default: default]
     #[arg(long, value_name = "NAME|FILE")]
     profile: Option<String>,
     /// A TOML configuration file

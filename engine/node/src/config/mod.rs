@@ -27,11 +27,21 @@ use self::sources::{Given, Setting};
 use self::values::{BindAddress, ClusterName, CpuList, Host, LogLevel};
 use crate::machine::Machine;
 
+macro_rules! profiles {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../../../hw-profiles/", $name, ".toml")))),*]
+    };
+}
+
 /// The first lies under every other profile, so that those need list only what differs.
-const PROFILES: &[(&str, &str)] = &[(
+const PROFILES: &[(&str, &str)] = profiles![
     "default",
-    include_str!("../../../../hw-profiles/default.toml"),
-)];
+    "nvme",
+    "separate-devices",
+    "sata-ssd",
+    "cloud-block",
+    "dev"
+];
 
 /// Keys that choose sources, and so are settled before the rest.
 const CONFIG_KEY: &str = "config";

@@ -273,6 +273,27 @@ fn every_flag_is_a_key_and_every_key_has_its_own_variable() {
     assert_eq!(variables.len(), keys.len());
 }
 
+#[test]
+fn every_key_of_a_profile_changes_a_default_and_says_where_its_value_came_from() {
+    let tree = |flags: &str| serde_json::to_value(load(flags, &[])).unwrap();
+    let defaults = sources::leaves(tree(""));
+    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../hw-profiles");
+    assert_eq!(files.read_dir().unwrap().count(), PROFILES.len());
+    for &(name, text) in &PROFILES[1..] {
+        let flags = format!("--profile {name}");
+        load(&flags, &[]).check_standalone().unwrap();
+        let mut changed = sources::leaves(tree(&flags));
+        changed.retain(|it| !defaults.contains(it) && it.0 != PROFILE_KEY);
+        let changed: BTreeSet<_> = changed.into_iter().map(|(key, _)| key).collect();
+        let listed = profile(name).unwrap().into_iter().map(|it| it.key);
+        assert_eq!(changed, listed.collect(), "{name}");
+
+        let begins = |it: &&str| it.starts_with("# Measured: ") || it.starts_with("# Derived: ");
+        assert_eq!(text.lines().filter(begins).count(), changed.len(), "{name}");
+        assert!(include_str!("../../../../docs/tuning.md").contains(&format!("/{name}.toml)")));
+    }
+}
+
 /// In the manual's tables, a row starts with its key, and a default in backticks is a value.
 #[test]
 fn the_manual_lists_every_key_with_its_default() {

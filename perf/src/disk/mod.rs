@@ -1,18 +1,29 @@
 //! The disk probe. It writes as the journal does: in sequence, with O_DIRECT and O_DSYNC, one
-//! write at a time.
+//! write at a time. For a profile it also tries other sizes, overlapping writes, and reads.
 
+mod curves;
+mod profile;
+mod scratch;
+
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
-use geminga_shard::fs::{self, BLOCK_BYTES, File, IoBuffer, Writes};
-use geminga_shard::{ShardId, Shards, random, time};
+use geminga_shard::Shards;
+use geminga_shard::fs::{self, BLOCK_BYTES};
 use serde::Serialize;
 
-use crate::latency::{Latencies, Percentiles};
-use crate::noise;
+use self::curves::{Curves, IN_FLIGHT_BYTES_MAX};
+use self::profile::SmallWrites;
+use self::scratch::ScratchFile;
+use crate::latency::Percentiles;
+use crate::{on_first_shard, span};
+
+/// Room for all that the probe has in flight.
+pub const IO_MEMORY_BYTES: usize = 2 * IN_FLIGHT_BYTES_MAX;
 
 const LARGE_WRITE_BYTES: usize = 1 << 20;
 
@@ -23,12 +34,15 @@ const PRE_WRITTEN_BYTES_MAX: u64 = 128 << 20;
 pub struct Args {
     /// A directory on the disk to measure
     dir: PathBuf,
-    /// The longest that each of the three measurements runs
-    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
+    /// The longest that each of the three measurements runs; a profile takes seven times this more
+    #[arg(long, default_value = "3s", value_parser = span)]
     duration: Duration,
     /// The most that each writes, which is also the space it needs
     #[arg(long, default_value = "2GiB")]
     size: ByteSize,
+    /// Also measure other sizes and reads, and write a new profile for the server's --profile
+    #[arg(long, value_name = "FILE")]
+    write_profile: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -39,6 +53,11 @@ pub struct Report {
     preallocated: Percentiles,
     /// Of 1 MiB writes to a preallocated file.
     bytes_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    curves: Option<Curves>,
+    /// The text that was written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<String>,
 }
 
 impl fmt::Display for Report {
@@ -57,20 +76,56 @@ impl fmt::Display for Report {
             f,
             "Synced 1 MiB writes:                    {:.0} MB/s",
             self.bytes_per_second / 1e6
-        )
+        )?;
+        self.profile.iter().try_for_each(|it| write!(f, "\n{it}"))
     }
 }
 
 pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
-    futures::executor::block_on(shards.spawn_on(ShardId(0), move || async move {
-        let measured = measure(&args).await;
-        measured.with_context(|| format!("cannot measure {:?}", args.dir))
-    }))
+    let (dir, destination) = (args.dir.clone(), args.write_profile.clone());
+    if let Some(path) = &destination {
+        // Tried first, so as not to measure in vain, and removed, since an empty profile would load.
+        create_new(path, "")?;
+        std::fs::remove_file(path)?;
+    }
+    let measured = on_first_shard(shards, async move || measure(&args).await);
+    let mut report = measured.with_context(|| format!("cannot measure {dir:?}"))?;
+    if let (Some(path), Some(curves)) = (destination, &report.curves) {
+        let small = SmallWrites {
+            pre_written_us: report.pre_written.p50_us,
+            preallocated_us: report.preallocated.p50_us,
+        };
+        let now = humantime::format_rfc3339_seconds(SystemTime::now());
+        let dir = std::path::absolute(dir)?;
+        let origin = format!("Written by `geminga perf disk` at {now}, for {dir:?}.");
+        let text = profile::to_toml(&origin, &profile::settings(small, curves));
+        create_new(&path, &text)?;
+        report.profile = Some(text);
+    }
+    Ok(report)
+}
+
+/// A profile may have been edited since it was written, so none is ever replaced.
+fn create_new(path: &Path, text: &str) -> anyhow::Result<()> {
+    let written = std::fs::File::create_new(path).and_then(|mut file| {
+        let written = file.write_all(text.as_bytes());
+        written.inspect_err(|_| _ = std::fs::remove_file(path))
+    });
+    written.map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => anyhow!("{path:?} exists; remove it, or name another file"),
+        _ => anyhow!("cannot write the profile {path:?}: {error}"),
+    })
 }
 
 async fn measure(args: &Args) -> anyhow::Result<Report> {
     let file_bytes = args.size.0 - args.size.0 % LARGE_WRITE_BYTES as u64;
     ensure!(file_bytes > 0, "--size must be at least 1MiB");
+    let for_profile = args.write_profile.is_some();
+    ensure!(
+        !for_profile || file_bytes >= IN_FLIGHT_BYTES_MAX as u64,
+        "--size must be at least {} for a profile",
+        ByteSize(IN_FLIGHT_BYTES_MAX as u64)
+    );
     let available = ByteSize(fs::space(&args.dir).await?.available);
     ensure!(
         file_bytes <= available.0,
@@ -95,55 +150,12 @@ async fn measure(args: &Args) -> anyhow::Result<Report> {
         pre_written,
         preallocated,
         bytes_per_second: large.samples as f64 * LARGE_WRITE_BYTES as f64 / busy.as_secs_f64(),
+        curves: match for_profile {
+            true => Some(Curves::measure(&args.dir, file_bytes, args.duration).await?),
+            false => None,
+        },
+        profile: None,
     })
-}
-
-/// A preallocated file with no name, so that nothing is left however the process ends.
-struct ScratchFile {
-    file: File,
-    bytes: u64,
-}
-
-impl ScratchFile {
-    async fn create(dir: &Path, bytes: u64) -> io::Result<Self> {
-        let path = dir.join(format!("geminga-perf-{:016x}", random::u64()));
-        let file = File::create(&path, Writes::Synced).await?;
-        fs::remove(&path).await?;
-        file.allocate(bytes).await?;
-        file.sync().await?;
-        Ok(Self { file, bytes })
-    }
-
-    /// Writes from the start, at least once, until the end or for `limit`. Returns the latencies
-    /// and their sum.
-    async fn write_through(
-        &self,
-        write_bytes: usize,
-        limit: Duration,
-    ) -> io::Result<(Percentiles, Duration)> {
-        let data = noise(write_bytes);
-        let (mut latencies, mut busy) = (Latencies::default(), Duration::ZERO);
-        for position in (0..self.bytes).step_by(write_bytes) {
-            let mut buffer = IoBuffer::new(write_bytes);
-            buffer.copy_from_slice(&data);
-            let start = time::now();
-            self.file.write_at(buffer, position).await?;
-            let latency = start.elapsed();
-            latencies.record(latency, 1);
-            busy += latency;
-            if busy >= limit {
-                break;
-            }
-        }
-        Ok((
-            latencies.percentiles().expect("the file is not empty"),
-            busy,
-        ))
-    }
-
-    async fn close(self) -> io::Result<()> {
-        self.file.close().await
-    }
 }
 
 #[cfg(test)]
@@ -159,6 +171,7 @@ mod tests {
                 dir: "/probe".into(),
                 duration: Duration::from_secs(3600),
                 size: ByteSize::mib(2),
+                write_profile: None,
             };
             assert!(measure(&args).await.is_err(), "the directory is missing");
             fs::create_dir_all(&args.dir).await.unwrap();
