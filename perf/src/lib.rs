@@ -47,7 +47,9 @@ enum Tool {
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let start = match args.tool {
-        Tool::Run(_) if args.cpus.is_empty() => Shards::start_on_shared_cpus,
+        Tool::Run(_) | Tool::Ledger(_) | Tool::Quorum(_) if args.cpus.is_empty() => {
+            Shards::start_on_shared_cpus
+        }
         _ => Shards::start,
     };
     let shards = start(ShardsConfig {
