@@ -7,7 +7,7 @@ use prost::Message;
 use super::fields::{Fields, Garbled, Value, split_sized};
 use super::proto::base_command::Type;
 use super::proto::{BaseCommand, CommandPing, CommandPong};
-use super::{Command, shape};
+use super::{Command, brief, shape};
 use crate::link::SendQueue;
 
 /// A command and what follows it in its frame.
@@ -41,22 +41,26 @@ impl From<Garbled> for DecodeError {
 const TYPE_FIELD: u32 = 1;
 
 /// Decodes a frame that has lost its length prefix, as a `FrameReader` returns it.
+#[inline]
 pub fn decode(frame: &Bytes) -> Result<Frame, DecodeError> {
     let (envelope, payload) = split_sized(frame).ok_or(DecodeError::Malformed)?;
+    Ok(Frame {
+        command: brief::decode(envelope).map_or_else(|| decode_any(envelope), Ok)?,
+        payload: frame.slice(frame.len() - payload.len()..),
+    })
+}
+
+fn decode_any(envelope: &[u8]) -> Result<Command, DecodeError> {
     let kind = read_type(envelope)?;
     shape::of::BaseCommand.check(envelope)?;
     let decoded = BaseCommand::decode(envelope).map_err(|_| DecodeError::Malformed)?;
-    let command = match (decoded.command, kind) {
-        (Some(command), _) if i32::from(command.number()) == kind as i32 => command,
+    match (decoded.command, kind) {
+        (Some(command), _) if i32::from(command.number()) == kind as i32 => Ok(command),
         // These two say nothing, so a sender may leave the body out.
-        (None, Type::Ping) => CommandPing {}.into(),
-        (None, Type::Pong) => CommandPong {}.into(),
-        _ => return Err(DecodeError::Malformed),
-    };
-    Ok(Frame {
-        command,
-        payload: frame.slice(frame.len() - payload.len()..),
-    })
+        (None, Type::Ping) => Ok(CommandPing {}.into()),
+        (None, Type::Pong) => Ok(CommandPong {}.into()),
+        _ => Err(DecodeError::Malformed),
+    }
 }
 
 fn read_type(envelope: &[u8]) -> Result<Type, DecodeError> {
@@ -83,28 +87,42 @@ pub fn encode_with_payload(queue: &mut SendQueue, command: impl Into<Command>, p
     queue.push_bytes(payload);
 }
 
-/// The two sizes and the type field, whose key and value are a byte each.
-const PREAMBLE_BYTES: usize = 4 + 4 + 2;
-
-/// Holds any SEND, receipt or MESSAGE without a long ack set.
-const STACK_HEAD_BYTES: usize = 128;
+/// Those of the frame and of its command.
+const SIZES_BYTES: usize = 4 + 4;
 
 /// Queues a frame up to its payload, which the caller must queue next.
+#[inline]
 pub(crate) fn encode_head(queue: &mut SendQueue, command: &Command, payload_bytes: usize) {
-    let head_bytes = PREAMBLE_BYTES + command.encoded_len();
+    let mut head = [0; brief::BYTES_MAX];
+    match brief::encode(command, &mut head, SIZES_BYTES) {
+        Some(end) => push_head(queue, &mut head[..end], payload_bytes),
+        None => encode_any(queue, command, payload_bytes),
+    }
+}
+
+fn encode_any(queue: &mut SendQueue, command: &Command, payload_bytes: usize) {
+    let kind = [(TYPE_FIELD << 3) as u8, command.number()];
+    let head_bytes = SIZES_BYTES + kind.len() + command.encoded_len();
     let (mut small, mut large);
-    let head = if head_bytes <= STACK_HEAD_BYTES {
-        small = [0; STACK_HEAD_BYTES];
+    let head = if head_bytes <= brief::BYTES_MAX {
+        small = [0; brief::BYTES_MAX];
         &mut small[..head_bytes]
     } else {
         large = vec![0; head_bytes];
         &mut large[..]
     };
-    let frame_bytes = u32::try_from(head_bytes - 4 + payload_bytes);
-    let mut rest = &mut *head;
-    rest.put_u32(frame_bytes.expect("a frame is under 4 GiB"));
-    rest.put_u32((head_bytes - 8) as u32);
-    rest.put_slice(&[(TYPE_FIELD << 3) as u8, command.number()]);
+    let mut rest = &mut head[SIZES_BYTES..];
+    rest.put_slice(&kind);
     command.encode(&mut rest);
+    push_head(queue, head, payload_bytes);
+}
+
+/// Fills in the sizes.
+#[inline]
+fn push_head(queue: &mut SendQueue, head: &mut [u8], payload_bytes: usize) {
+    let frame_bytes = u32::try_from(head.len() - 4 + payload_bytes);
+    let command_bytes = (head.len() - SIZES_BYTES) as u32;
+    head[..4].copy_from_slice(&frame_bytes.expect("a frame is under 4 GiB").to_be_bytes());
+    head[4..SIZES_BYTES].copy_from_slice(&command_bytes.to_be_bytes());
     queue.push_slice(head);
 }

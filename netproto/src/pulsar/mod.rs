@@ -3,6 +3,7 @@
 //! A frame is a big-endian `u32` size of the rest, a `u32` size of the command, the command and,
 //! for SEND and MESSAGE, a [`message`].
 
+mod brief;
 mod codec;
 mod command;
 pub mod compression;

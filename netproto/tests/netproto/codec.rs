@@ -4,8 +4,8 @@ use geminga_netproto::pulsar::message::{self, Summary};
 use geminga_netproto::pulsar::proto::base_command::Type;
 use geminga_netproto::pulsar::proto::*;
 use geminga_netproto::pulsar::{self, Command, DecodeError, Frame};
-use geminga_shard::Budget;
 use geminga_shard::sim::{self, damage};
+use geminga_shard::{Budget, random};
 use prost::Message;
 
 use crate::fuzzing::{commands, wire};
@@ -132,6 +132,69 @@ fn a_damaged_frame_is_refused_or_decodes_to_a_sound_command() {
                 }
             }
             assert!((1..2000).contains(&accepted));
+        });
+    }
+}
+
+/// One of the commands that go with each message, mostly in its usual form.
+fn any_brief_command() -> Command {
+    let number = || random::u64() >> random::below(64);
+    let one_in = |chances| (random::below(chances) == 0).then(number);
+    let (often, seldom) = (|| one_in(2), || one_in(10));
+    let id = || MessageIdData {
+        ledger_id: number(),
+        entry_id: number(),
+        partition: often().map(|it| it as i32),
+        batch_index: seldom().map(|it| it as i32),
+        ack_set: Vec::from_iter(seldom().map(u64::cast_signed)),
+        batch_size: seldom().map(|it| it as i32),
+        first_chunk_message_id: seldom().map(|_| Box::default()),
+    };
+    match random::below(3) {
+        0 => Command::from(CommandSend {
+            producer_id: number(),
+            sequence_id: number(),
+            num_messages: often().map(|it| it as i32),
+            txnid_least_bits: seldom(),
+            txnid_most_bits: seldom(),
+            highest_sequence_id: often(),
+            is_chunk: seldom().map(|_| true),
+            marker: seldom().map(|_| false),
+            message_id: seldom().map(|_| id()),
+        }),
+        1 => Command::from(CommandSendReceipt {
+            producer_id: number(),
+            sequence_id: number(),
+            message_id: seldom().is_none().then(id),
+            highest_sequence_id: often(),
+        }),
+        _ => Command::from(CommandMessage {
+            consumer_id: number(),
+            message_id: id(),
+            redelivery_count: seldom().map(|it| it as u32),
+            ack_set: Vec::from_iter(seldom().map(u64::cast_signed)),
+            consumer_epoch: often(),
+        }),
+    }
+}
+
+#[test]
+fn the_commands_of_each_message_are_coded_as_prost_codes_them() {
+    for seed in sim::seeds(5) {
+        sim::run(seed, async {
+            for command in std::iter::repeat_with(any_brief_command).take(2000) {
+                let envelope = wire(command.clone(), &Bytes::new()).slice(8..);
+                let by_prost = BaseCommand::decode(&envelope[..]).unwrap();
+                assert_eq!(by_prost.command.as_ref(), Some(&command));
+                assert_eq!(by_prost.encode_to_vec(), envelope);
+                assert_eq!(decode_envelope(&envelope), Ok(command));
+
+                let damaged = damage(&envelope);
+                if let Ok(command) = decode_envelope(&damaged) {
+                    let by_prost = BaseCommand::decode(&damaged[..]).unwrap();
+                    assert!(by_prost.command.is_none_or(|it| it == command));
+                }
+            }
         });
     }
 }
