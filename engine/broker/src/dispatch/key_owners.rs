@@ -63,7 +63,8 @@ pub(crate) enum KeyAssignment {
 pub(super) enum KeyOwners {
     Ring {
         points: BTreeSet<(u16, ConsumerKey)>,
-        labels: BTreeMap<String, ConsumerKey>,
+        labels: BTreeMap<ConsumerKey, String>,
+        taken: BTreeSet<String>,
     },
     /// Each range by its last hash; it starts after the one below. The top one ends at 65535.
     Split(BTreeMap<u16, ConsumerKey>),
@@ -77,6 +78,7 @@ impl KeyOwners {
             KeyAssignment::Ring => Self::Ring {
                 points: BTreeSet::new(),
                 labels: BTreeMap::new(),
+                taken: BTreeSet::new(),
             },
             KeyAssignment::Split => Self::Split(BTreeMap::new()),
             KeyAssignment::Sticky => Self::Sticky(BTreeMap::new()),
@@ -107,15 +109,20 @@ impl KeyOwners {
         wanted: Option<&HashRanges>,
     ) -> Result<(), BrokerError> {
         match self {
-            Self::Ring { points, labels } => {
+            Self::Ring {
+                points,
+                labels,
+                taken,
+            } => {
                 // By name, so that a consumer that reconnects gets its keys back. Namesakes
                 // would hide each other.
                 let mut label = format!("{name}\0");
-                if labels.contains_key(&label) {
+                if taken.contains(&label) {
                     label += &format!("{}\0", key.0);
                 }
                 points.extend(ring_points(&label).map(|point| (point as u16, key)));
-                labels.insert(label, key);
+                taken.insert(label.clone());
+                labels.insert(key, label);
             }
             Self::Split(ranges) => {
                 ranges.insert(split_point(ranges)?, key);
@@ -143,8 +150,13 @@ impl KeyOwners {
 
     pub fn remove(&mut self, key: ConsumerKey) {
         match self {
-            Self::Ring { points, labels } => {
-                for (label, _) in labels.extract_if(.., |_, owner| *owner == key) {
+            Self::Ring {
+                points,
+                labels,
+                taken,
+            } => {
+                if let Some(label) = labels.remove(&key) {
+                    taken.remove(&label);
                     for point in ring_points(&label) {
                         points.remove(&(point as u16, key));
                     }

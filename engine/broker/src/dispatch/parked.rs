@@ -35,7 +35,45 @@ impl Route {
 pub(super) struct Parked {
     entries: BTreeMap<Offset, (Route, Target)>,
     by_group: BTreeSet<(Group, Offset)>,
-    by_target: BTreeSet<(Target, Offset)>,
+    by_target: Files,
+}
+
+#[derive(Default)]
+struct Files {
+    all: BTreeSet<(Target, Offset)>,
+    /// The oldest entry of each target.
+    heads: BTreeMap<Offset, Target>,
+}
+
+impl Files {
+    fn of(&self, target: Target) -> impl Iterator<Item = Offset> {
+        let filed = (self.all).range((target, Offset(0))..=(target, Offset(u64::MAX)));
+        filed.map(|&(_, offset)| offset)
+    }
+
+    fn insert(&mut self, offset: Offset, target: Target) {
+        let head = self.of(target).next();
+        self.all.insert((target, offset));
+        if head.is_none_or(|head| offset < head) {
+            head.and_then(|head| self.heads.remove(&head));
+            self.heads.insert(offset, target);
+        }
+    }
+
+    fn remove(&mut self, offset: Offset, target: Target) {
+        self.all.remove(&(target, offset));
+        if self.heads.remove(&offset).is_some() {
+            let next = self.of(target).next();
+            self.heads.extend(next.map(|next| (next, target)));
+        }
+    }
+
+    fn refile(&mut self, offset: Offset, target: &mut Target, to: Target) {
+        if *target != to {
+            self.remove(offset, std::mem::replace(target, to));
+            self.insert(offset, to);
+        }
+    }
 }
 
 impl Parked {
@@ -51,9 +89,9 @@ impl Parked {
         self.entries.keys().next().copied()
     }
 
-    pub fn first_for(&self, target: Target) -> Option<Offset> {
-        let &(found, offset) = self.by_target.range((target, Offset(0))..).next()?;
-        (found == target).then_some(offset)
+    /// The oldest entry of each target, oldest first.
+    pub fn heads(&self) -> impl Iterator<Item = (Offset, Target)> {
+        (self.by_target.heads.iter()).map(|(&offset, &target)| (offset, target))
     }
 
     pub fn insert(&mut self, offset: Offset, route: Route, target: Target) {
@@ -61,12 +99,12 @@ impl Parked {
         self.entries.insert(offset, (route, target));
         self.by_group
             .extend(route.groups().map(|group| (group, offset)));
-        self.by_target.insert((target, offset));
+        self.by_target.insert(offset, target);
     }
 
     pub fn remove(&mut self, offset: Offset) -> Option<Route> {
         let (route, target) = self.entries.remove(&offset)?;
-        self.by_target.remove(&(target, offset));
+        self.by_target.remove(offset, target);
         for group in route.groups() {
             self.by_group.remove(&(group, offset));
         }
@@ -77,21 +115,22 @@ impl Parked {
         let members = (group, Offset(0))..=(group, Offset(u64::MAX));
         for &(_, offset) in self.by_group.range(members) {
             if let Some((route, target)) = self.entries.get_mut(&offset) {
-                refile(&mut self.by_target, offset, target, target_of(*route));
+                self.by_target.refile(offset, target, target_of(*route));
+            }
+        }
+    }
+
+    pub fn retarget_from(&mut self, from: Target, target_of: impl Fn(Route) -> Target) {
+        for offset in self.by_target.of(from).collect::<Vec<_>>() {
+            if let Some((route, target)) = self.entries.get_mut(&offset) {
+                self.by_target.refile(offset, target, target_of(*route));
             }
         }
     }
 
     pub fn retarget_all(&mut self, target_of: impl Fn(Route) -> Target) {
         for (&offset, (route, target)) in &mut self.entries {
-            refile(&mut self.by_target, offset, target, target_of(*route));
+            self.by_target.refile(offset, target, target_of(*route));
         }
-    }
-}
-
-fn refile(files: &mut BTreeSet<(Target, Offset)>, offset: Offset, target: &mut Target, to: Target) {
-    if *target != to {
-        files.remove(&(std::mem::replace(target, to), offset));
-        files.insert((to, offset));
     }
 }

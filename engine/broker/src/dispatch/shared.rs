@@ -132,12 +132,17 @@ impl<R: Recipient> SharedDispatch<R> {
         }
         self.members.remove(&key);
         self.levels.retain(|_, level| {
-            level.consumers.retain(|&other| other != key);
+            if let Ok(place) = level.consumers.binary_search(&key) {
+                level.consumers.remove(place);
+            }
             !level.consumers.is_empty()
         });
         if let Some(owners) = &mut self.pins.owners {
             owners.remove(key);
-            self.parked.retarget_all(|route| self.pins.target(route));
+            // Only its own hashes have a new owner.
+            for target in [Target::Nobody, Target::Only(key)] {
+                (self.parked).retarget_from(target, |route| self.pins.target(route));
+            }
         }
     }
 
@@ -195,13 +200,15 @@ impl<R: Recipient> SharedDispatch<R> {
         if self.parked.len() == 0 || self.unacked.blocked {
             return None;
         }
-        let anyone = self.parked.first_for(Target::Anyone);
-        let anyone = anyone.and_then(|offset| Some((offset, self.next_in_turn()?)));
-        let owned = self.members.keys().filter_map(|&key| {
-            let offset = self.parked.first_for(Target::Only(key))?;
-            self.can_take(key).then_some((offset, key))
-        });
-        owned.chain(anyone).min()
+        (self.parked.heads()).find_map(|(offset, target)| Some((offset, self.taker(target)?)))
+    }
+
+    fn taker(&self, target: Target) -> Option<ConsumerKey> {
+        match target {
+            Target::Anyone => self.next_in_turn(),
+            Target::Only(key) => self.can_take(key).then_some(key),
+            Target::Nobody => None,
+        }
     }
 
     /// Hands over what `next_replay` named. Returns the consumer and the redelivery count.
@@ -223,12 +230,7 @@ impl<R: Recipient> SharedDispatch<R> {
     /// Returns who gets the entry, or parks it.
     pub fn offer(&mut self, entry: Candidate) -> Option<&R> {
         let target = self.pins.target(entry.route);
-        let taker = match target {
-            Target::Anyone => self.next_in_turn(),
-            Target::Only(key) => self.can_take(key).then_some(key),
-            Target::Nobody => None,
-        };
-        let Some(key) = taker else {
+        let Some(key) = self.taker(target) else {
             self.parked.insert(entry.offset, entry.route, target);
             return None;
         };
@@ -236,8 +238,7 @@ impl<R: Recipient> SharedDispatch<R> {
     }
 
     fn can_take(&self, key: ConsumerKey) -> bool {
-        let member = &self.members[&key];
-        !member.unacked.blocked && member.consumer.is_ready()
+        (self.members.get(&key)).is_some_and(|it| !it.unacked.blocked && it.consumer.is_ready())
     }
 
     fn next_in_turn(&self) -> Option<ConsumerKey> {
