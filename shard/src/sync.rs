@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
+use crate::backend::with_core;
 use crate::wakers::WakerSet;
 
 /// Locks regardless of poison. No lock here is held while an invariant is broken, and a second
@@ -19,19 +19,29 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Wakes the tasks of one shard that wait for some state to change. It remembers no
 /// notification: waiters check the state, then register.
-#[derive(Clone, Default)]
-pub struct Notify(Rc<RefCell<WakerSet>>);
+#[derive(Default)]
+pub struct Notify(RefCell<WakerSet>);
 
 impl Notify {
     pub fn new() -> Notify {
         Notify::default()
     }
 
+    #[inline]
     pub fn notify_all(&self) {
         self.0.borrow_mut().wake_all();
     }
 
+    /// The same, but the waiters run next, while what they share with the caller is in the processor's
+    /// cache. They must not hand back, or no other task would run.
+    pub fn hand_over(&self) {
+        with_core(|core| core.scheduler.set_handing_over(true));
+        self.notify_all();
+        with_core(|core| core.scheduler.set_handing_over(false));
+    }
+
     /// Has the next `notify_all` wake this waker, once however often it was registered.
+    #[inline]
     pub fn register(&self, waker: &Waker) {
         self.0.borrow_mut().insert(waker);
     }

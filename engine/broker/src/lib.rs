@@ -14,6 +14,7 @@ mod dispatch;
 mod error;
 mod handle;
 mod hash;
+mod line;
 mod name;
 mod outbox;
 pub mod policy;

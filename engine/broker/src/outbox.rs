@@ -3,7 +3,6 @@
 //! A task behind it, the socket's or a relay's, moves the queued bytes on.
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::Waker;
@@ -11,12 +10,17 @@ use std::task::Waker;
 use bytes::Bytes;
 use geminga_netproto::link::SendQueue;
 use geminga_netproto::pulsar::{self, Command};
-use geminga_shard::BufferPool;
 use geminga_shard::sync::Notify;
+use geminga_shard::{Budget, BufferPool};
 
-/// Dispatch fills the queue to here. It makes a full write, and is all that a consumer who stops
-/// reading can hold.
+use crate::line::{Line, Waiter};
+
+/// Dispatch fills the queue to here. It makes a full write.
 pub(crate) const DISPATCH_BYTES_MAX: usize = 512 << 10;
+
+/// What it may add while the socket takes everything and memory is plentiful, to keep up with the
+/// shard's producers. The two are all that a consumer who stops reading can hold.
+pub(crate) const EXTRA_BYTES_MAX: usize = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Client {
@@ -24,27 +28,14 @@ pub(crate) struct Client {
     pub version: String,
 }
 
-/// A consumer's place in the line for room.
-pub(crate) struct Waiter {
-    in_line: Cell<bool>,
-    room: Rc<Notify>,
-}
-
-impl Waiter {
-    pub fn new(room: Rc<Notify>) -> Rc<Self> {
-        Rc::new(Self {
-            in_line: Cell::new(false),
-            room,
-        })
-    }
-}
-
 pub(crate) struct Outbox {
     pub client: Client,
     queue: RefCell<SendQueue>,
     /// Wakes the task behind the outbox.
     attention: Notify,
-    line: RefCell<VecDeque<Rc<Waiter>>>,
+    line: RefCell<Line>,
+    extra_bytes: Cell<usize>,
+    memory: Budget,
     /// Bytes published and not yet answered.
     publishing_bytes: Cell<usize>,
     /// Other requests not yet answered.
@@ -58,9 +49,11 @@ impl Outbox {
     pub fn new(client: Client, pool: BufferPool) -> Rc<Self> {
         Rc::new(Self {
             client,
+            memory: pool.budget().clone(),
             queue: RefCell::new(SendQueue::new(pool)),
             attention: Notify::default(),
             line: RefCell::default(),
+            extra_bytes: Cell::new(0),
             publishing_bytes: Cell::new(0),
             requests: Cell::new(0),
             probed: Cell::new(false),
@@ -93,24 +86,30 @@ impl Outbox {
     }
 
     pub fn has_room(&self) -> bool {
-        self.queue.borrow().len() < DISPATCH_BYTES_MAX
+        let queued = self.queue.borrow().len();
+        queued < DISPATCH_BYTES_MAX
+            || queued < DISPATCH_BYTES_MAX + self.extra_bytes.get()
+                && self.memory.used() < self.memory.limit() / 4 * 3
     }
 
-    pub fn wait_for_room(&self, waiter: &Rc<Waiter>) {
-        if !waiter.in_line.replace(true) {
-            self.line.borrow_mut().push_back(waiter.clone());
+    pub fn allow_extra(&self, bytes: usize) {
+        self.extra_bytes.set(bytes.min(EXTRA_BYTES_MAX));
+    }
+
+    /// Whether a consumer may send now. If not, it is woken when it may.
+    pub fn admits(&self, waiter: &Rc<Waiter>) -> bool {
+        let has_room = self.has_room();
+        match has_room {
+            true => waiter.note_served(),
+            false => self.line.borrow_mut().join(waiter),
         }
+        has_room
     }
 
-    /// Offers the room to the consumer that has waited longest, if any. One at a time, or the
-    /// first of many would always take it all. If so the caller must yield and come back.
+    /// Offers any room to the consumers that wait. If there were some, the caller must yield and
+    /// come back.
     pub fn offer_room(&self) -> bool {
-        let next = self.line.borrow_mut().pop_front_if(|_| self.has_room());
-        next.inspect(|waiter| {
-            waiter.in_line.set(false);
-            waiter.room.notify_all();
-        })
-        .is_some()
+        self.has_room() && self.line.borrow_mut().call()
     }
 
     pub fn publishing_bytes(&self) -> usize {

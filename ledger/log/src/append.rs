@@ -100,7 +100,7 @@ impl OpenLedger {
             let before = std::mem::replace(&mut log.chain.borrow_mut().end, end);
             log.tail
                 .confirm(end.offset, end.totals.bytes - before.totals.bytes);
-            log.extended.notify_all();
+            log.extended.hand_over();
         }
         if self.writer.is_drained() && (self.sealed || log.check_open().is_err()) {
             return Poll::Ready(());

@@ -35,7 +35,7 @@ pub(crate) struct Core {
     pub(crate) scheduler: Scheduler,
     /// The block devices for which this thread's glommio has chosen a ring.
     pub(super) known_devices: RefCell<Vec<u64>>,
-    vigil: Vigil,
+    pub(super) vigil: Vigil,
     ending: Cell<bool>,
     on_panic: fn(),
     panic: Cell<Option<Panic>>,

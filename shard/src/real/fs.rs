@@ -165,6 +165,7 @@ impl File {
 
     pub(crate) async fn write_at(&self, bytes: WriteBytes, position: u64) -> io::Result<()> {
         let len = bytes.0.len();
+        Core::current().vigil.note_write(len);
         match self.0.write_at(bytes.0, position).await.map_err(os_error)? {
             written if written == len => Ok(()),
             // A direct write to a file stops short only at a limit on space.

@@ -36,7 +36,7 @@ pub(crate) enum Queue {
 
 /// The part of a scheduler that other threads can reach. As a waker, it has glommio run it.
 struct Door {
-    woken: SegQueue<(usize, Queue)>,
+    woken: SegQueue<Arc<TaskWaker>>,
     runner: AtomicWaker,
     pulse: Arc<Pulse>,
 }
@@ -55,8 +55,11 @@ impl Wake for Door {
 struct TaskWaker {
     key: usize,
     queue: Queue,
-    /// It is queued already, or has ended.
+    /// It is queued already, or has ended. Only its own thread looks, and so needs no locked
+    /// instruction, which would wait for every store before it.
     runnable: AtomicBool,
+    /// Another thread has left it at the door.
+    at_door: AtomicBool,
     door: Arc<Door>,
 }
 
@@ -66,11 +69,10 @@ impl Wake for TaskWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.runnable.swap(true, Ordering::AcqRel) {
-            return;
-        }
-        if with_core(|core| core.scheduler.enqueue_own(self)) != Some(true) {
-            self.door.woken.push((self.key, self.queue));
+        if with_core(|core| core.scheduler.enqueue_own(self)) != Some(true)
+            && !self.at_door.swap(true, Ordering::AcqRel)
+        {
+            self.door.woken.push(self.clone());
             self.door.wake_by_ref();
         }
     }
@@ -101,6 +103,8 @@ pub(crate) struct Scheduler {
     door: Arc<Door>,
     /// It is running, or glommio has been asked to run it.
     is_awake: Cell<bool>,
+    /// While set, a foreground task that is woken goes to the front.
+    hands_over: Cell<bool>,
     foreign_wakes: Cell<u64>,
 }
 
@@ -113,6 +117,13 @@ pub(super) struct Shares {
     is_spending: bool,
     /// Ends once glommio has submitted the I/O that the tasks before it queued.
     pause: Option<Timer>,
+}
+
+impl Drop for Scheduler {
+    /// A waker that is left at the door holds the door.
+    fn drop(&mut self) {
+        while self.door.woken.pop().is_some() {}
+    }
 }
 
 impl Scheduler {
@@ -128,6 +139,7 @@ impl Scheduler {
             background: RefCell::default(),
             door: Arc::new(door),
             is_awake: Cell::new(false),
+            hands_over: Cell::new(false),
             foreign_wakes: Cell::new(0),
         }
     }
@@ -140,6 +152,7 @@ impl Scheduler {
             key,
             queue,
             runnable: AtomicBool::new(true),
+            at_door: AtomicBool::new(false),
             door: self.door.clone(),
         });
         tasks.insert(Some(Entry {
@@ -149,6 +162,10 @@ impl Scheduler {
         }));
         self.enqueue(key, queue);
         key
+    }
+
+    pub(crate) fn set_handing_over(&self, hands_over: bool) {
+        self.hands_over.set(hands_over);
     }
 
     pub(crate) fn foreign_wakes(&self) -> u64 {
@@ -169,7 +186,8 @@ impl Scheduler {
     #[inline]
     fn enqueue_own(&self, task: &TaskWaker) -> bool {
         let is_own = Arc::ptr_eq(&self.door, &task.door);
-        if is_own {
+        if is_own && !task.runnable.load(Ordering::Relaxed) {
+            task.runnable.store(true, Ordering::Relaxed);
             self.enqueue(task.key, task.queue);
         }
         is_own
@@ -179,6 +197,7 @@ impl Scheduler {
     fn enqueue(&self, key: usize, queue: Queue) {
         match queue {
             Queue::Background => self.background.borrow_mut().push_back(key),
+            _ if self.hands_over.get() => self.foreground.borrow_mut().push_front(key),
             Queue::Foreground | Queue::Finishing => self.foreground.borrow_mut().push_back(key),
         }
         if !self.is_awake.replace(true) {
@@ -206,9 +225,10 @@ impl Scheduler {
         let mut spare = shares.pause.as_ref().map_or(SLICE, |_| Duration::ZERO);
         let mut has_run = false;
         let is_preempted = loop {
-            while let Some((key, queue)) = door.woken.pop() {
+            while let Some(task) = door.woken.pop() {
                 self.foreign_wakes.update(|count| count + 1);
-                self.enqueue(key, queue);
+                task.at_door.swap(false, Ordering::AcqRel);
+                self.enqueue_own(&task);
             }
             if !self.step(shares, &mut spare, &mut poll) {
                 break false;
@@ -278,12 +298,13 @@ impl Scheduler {
         let Some(mut entry) = self.tasks.borrow_mut().get_mut(key).and_then(Option::take) else {
             return true;
         };
-        entry.state.runnable.swap(false, Ordering::AcqRel);
+        entry.state.runnable.store(false, Ordering::Relaxed);
         if poll(&mut entry).is_pending() {
             self.tasks.borrow_mut()[key] = Some(entry);
         } else {
             // Wakers may outlive the task. From here on they do nothing.
-            entry.state.runnable.store(true, Ordering::Release);
+            entry.state.runnable.store(true, Ordering::Relaxed);
+            entry.state.at_door.store(true, Ordering::Relaxed);
             drop(entry);
             self.tasks.borrow_mut().remove(key);
         }

@@ -18,6 +18,9 @@ use crate::time;
 /// Covers a synced write on a fast disk, or a quick client's next request.
 const AWAKE: Duration = Duration::from_micros(200);
 
+/// Beside the time of a longer write a wake is nothing, and staying awake only burns the core.
+const QUICK_WRITE_BYTES_MAX: usize = 32 << 10;
+
 /// No kernel worker keeps the core this long, so another program is using it. A thread that sleeps
 /// takes the core back from such a rival when it is woken, and one that yields does not.
 const RIVAL: Duration = Duration::from_micros(700);
@@ -29,6 +32,7 @@ const REST_MAX: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Vigil {
     worked: Cell<bool>,
+    last_write_was_long: Cell<bool>,
     sleeper: Cell<Option<Waker>>,
 }
 
@@ -41,13 +45,17 @@ impl Vigil {
         }
     }
 
+    pub fn note_write(&self, bytes: usize) {
+        self.last_write_was_long.set(bytes > QUICK_WRITE_BYTES_MAX);
+    }
+
     /// A bare glommio task, so that its own turns do not count as work. It ends once `ended` holds
     /// after some work.
     pub async fn keep(&self, ended: impl Fn() -> bool) {
         let (mut until, mut rests_until) = (time::now(), time::now());
         while !ended() {
             let now = time::now();
-            if self.worked.take() && now >= rests_until {
+            if self.worked.take() && now >= rests_until && !self.last_write_was_long.get() {
                 until = now + AWAKE;
             }
             if now >= until {

@@ -18,7 +18,7 @@ use tracing::warn;
 use super::session::Session;
 use crate::catalog::selection::{Pattern, Selection, hash};
 use crate::catalog::{Feed, Listing};
-use crate::outbox::Waiter;
+use crate::line::Waiter;
 use crate::{BrokerError, Domain, NamespaceName};
 
 /// Of one connection, for watchers and for requests that wait their turn. Each holds a pattern.
@@ -233,14 +233,7 @@ impl Session {
             turn, room, closed, ..
         } = &self.watchers;
         let (turn, waiter) = (turn.lock().await, Waiter::new(room.clone()));
-        room.wait_until(|| {
-            let ready = closed.get() || self.outbox.has_room();
-            if !ready {
-                self.outbox.wait_for_room(&waiter);
-            }
-            ready
-        })
-        .await;
+        (room.wait_until(|| closed.get() || self.outbox.admits(&waiter))).await;
         match closed.get() {
             true => Err(BrokerError::CLOSED_MEANWHILE),
             false => Ok(turn),

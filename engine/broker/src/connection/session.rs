@@ -12,7 +12,7 @@ use super::bindings::Bindings;
 use super::listing::Watchers;
 use super::{Hangup, lookup, unsupported};
 use crate::broker::Broker;
-use crate::outbox::{DISPATCH_BYTES_MAX, Outbox};
+use crate::outbox::{DISPATCH_BYTES_MAX, EXTRA_BYTES_MAX, Outbox};
 use crate::subscription::Consumer;
 use crate::topic::Producer;
 
@@ -57,7 +57,8 @@ impl Session {
 
     /// Whether the client has taken its answers so far. Only the client can change that.
     pub fn is_being_read(&self) -> bool {
-        let dispatched_max = DISPATCH_BYTES_MAX + self.broker.config().frame_bytes_max();
+        let dispatched_max =
+            DISPATCH_BYTES_MAX + EXTRA_BYTES_MAX + self.broker.config().frame_bytes_max();
         self.outbox.queue().len() < dispatched_max + ANSWER_BYTES_MAX
     }
 

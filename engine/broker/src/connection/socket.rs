@@ -106,10 +106,10 @@ impl Socket {
         let outbox = &self.session.outbox;
         while outbox.has_room() && self.relays.poll_collect(cx, outbox)?.is_ready() {}
         let more_to_collect = !outbox.has_room();
-        let _ = outbox
-            .queue()
-            .poll_flush(cx, &self.stream)
-            .map_err(LinkError::from)?;
+        let flushed = (outbox.queue().poll_flush(cx, &self.stream)).map_err(LinkError::from)?;
+        // What is on its way to the disk is about to be dispatched.
+        let coming = self.session.broker.topics.shared.intake.bytes();
+        outbox.allow_extra(if flushed.is_ready() { coming } else { 0 });
         if (more_to_collect && outbox.has_room()) || (outbox.is_probed() && self.probed.is_none()) {
             cx.waker().wake_by_ref();
         }

@@ -10,7 +10,8 @@ use geminga_shard::time;
 use super::Subscription;
 use super::activity::Activity;
 use crate::dispatch::{ConsumerKey, HashRanges, KeyAssignment, Recipient};
-use crate::outbox::{Outbox, Waiter};
+use crate::line::Waiter;
+use crate::outbox::Outbox;
 use crate::stats::Origin;
 use crate::topic::{Topic, message_id};
 
@@ -158,14 +159,7 @@ impl Recipient for Rc<Consumer> {
 
     /// If only room is lacking, the subscription is woken when there is some.
     fn is_ready(&self) -> bool {
-        if self.permits.get() <= 0 {
-            return false;
-        }
-        let has_room = self.outbox.has_room();
-        if !has_room {
-            self.outbox.wait_for_room(&self.waiter);
-        }
-        has_room
+        self.permits.get() > 0 && self.outbox.admits(&self.waiter)
     }
 }
 

@@ -49,6 +49,9 @@ use crate::topic::Topic;
 /// About 100 µs of work on small entries, after which other tasks get the core.
 const ENTRIES_PER_TURN: usize = 512;
 
+/// A turn also covers what was published since the last, or busy producers would outrun it.
+const NEWS_PER_TURN_MAX: u64 = 8192;
+
 /// An unreadable entry is never skipped. Delivery stops there, and tries again this often.
 const READ_RETRY: Duration = Duration::from_secs(5);
 
@@ -75,6 +78,8 @@ struct State {
     /// A subscription that is not durable lasts until then even without consumers.
     awaited_until: Option<Instant>,
     unacked_since_ms: u64,
+    /// The log's end at the last turn.
+    end_seen: Option<Offset>,
 }
 
 pub(crate) struct Subscription {
@@ -325,9 +330,14 @@ impl Subscription {
             std::task::ready!(Pin::new(retry).poll(cx));
             state.read_retry = None;
         }
+        let end = topic.log.end();
+        let news = end.0 - state.end_seen.replace(end).unwrap_or(end).0;
+        let entries = ENTRIES_PER_TURN + news.min(NEWS_PER_TURN_MAX) as usize;
         let turn = match delivery {
-            Delivery::Single(single) => single.poll_deliver(cx, &state.consumers, self, topic),
-            Delivery::Shared(shared) => shared.poll_deliver(cx, self, topic),
+            Delivery::Single(single) => {
+                single.poll_deliver(cx, entries, &state.consumers, self, topic)
+            }
+            Delivery::Shared(shared) => shared.poll_deliver(cx, entries, self, topic),
         };
         if topic.is_terminated() && self.cursor.first_unacked() >= topic.log.end() {
             state.consumers.values().for_each(|it| it.announce_end());

@@ -12,7 +12,7 @@ use geminga_netproto::pulsar::proto::CommandActiveConsumerChange;
 use geminga_shard::time::{self, Sleep};
 
 use super::consumer::Outgoing;
-use super::{Consumer, ENTRIES_PER_TURN, Source, Subscription, routing};
+use super::{Consumer, Source, Subscription, routing};
 use crate::dispatch::{ConsumerKey, Election, Recipient, SingleDispatch};
 use crate::topic::Topic;
 
@@ -70,6 +70,7 @@ impl SingleDelivery {
     pub fn poll_deliver(
         &mut self,
         cx: &mut Context<'_>,
+        entries_max: usize,
         consumers: &BTreeMap<ConsumerKey, Rc<Consumer>>,
         subscription: &Subscription,
         topic: &Topic,
@@ -105,7 +106,7 @@ impl SingleDelivery {
 
         // A non-persistent topic waits for room on the connection, but not for permits.
         let lossy = !topic.name.is_persistent();
-        for _ in 0..ENTRIES_PER_TURN {
+        for _ in 0..entries_max {
             let is_ready = active.is_ready();
             if !is_ready && (!lossy || active.permits.get() > 0) {
                 return Poll::Pending;

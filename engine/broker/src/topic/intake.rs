@@ -29,6 +29,10 @@ impl Intake {
         self.bytes_max / 2
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
     pub fn begin(&self, bytes: usize) {
         self.bytes.update(|held| held + bytes);
     }

@@ -83,7 +83,7 @@ struct Stream {
     model: Rc<Model>,
     sent: mailbox::Sender<Entry>,
     answer: Rc<RefCell<Result<Option<EntryId>, AddError>>>,
-    answered: Notify,
+    answered: Rc<Notify>,
 }
 
 impl Adds for Stream {
@@ -112,7 +112,7 @@ impl Link for ModelLink {
         class: AddClass,
     ) -> LocalBoxFuture<'_, Result<Box<dyn Adds>, AddError>> {
         let (sent, mut arriving) = mailbox::channel(4096);
-        let (answer, answered) = (Rc::new(RefCell::new(Ok(None))), Notify::new());
+        let (answer, answered) = (Rc::new(RefCell::new(Ok(None))), Rc::<Notify>::default());
         let stream = Stream {
             model: self.0.clone(),
             sent,

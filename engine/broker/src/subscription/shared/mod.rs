@@ -19,7 +19,7 @@ use geminga_shard::time::{self, Sleep};
 use self::delays::{Delays, Source};
 pub(crate) use self::shelves::Shelves;
 use super::consumer::Outgoing;
-use super::{Consumer, ENTRIES_PER_TURN, Subscription, routing, skip_acked};
+use super::{Consumer, Subscription, routing, skip_acked};
 use crate::dispatch::{Candidate, ConsumerKey, KeyAssignment, Limits, SharedDispatch};
 use crate::policy::Rules;
 use crate::topic::Topic;
@@ -83,11 +83,12 @@ impl SharedDelivery {
     pub fn poll_deliver(
         &mut self,
         cx: &mut Context<'_>,
+        entries_max: usize,
         subscription: &Subscription,
         topic: &Topic,
     ) -> Poll<Result<(), LogError>> {
         if !topic.name.is_persistent() {
-            return self.poll_deliver_or_drop(cx, subscription, topic);
+            return self.poll_deliver_or_drop(cx, entries_max, subscription, topic);
         }
         let rules = topic.rules();
         self.dispatch.set_limits(limits(&rules));
@@ -98,7 +99,7 @@ impl SharedDelivery {
             true => time::wall_ms(),
             false => u64::MAX,
         };
-        for _ in 0..ENTRIES_PER_TURN {
+        for _ in 0..entries_max {
             let step = match self.dispatch.next_replay() {
                 Some((offset, key)) => self.poll_replay(cx, offset, key, subscription, topic),
                 None if self.dispatch.wants_more() => {
@@ -179,10 +180,11 @@ impl SharedDelivery {
     fn poll_deliver_or_drop(
         &mut self,
         cx: &mut Context<'_>,
+        entries_max: usize,
         subscription: &Subscription,
         topic: &Topic,
     ) -> Poll<Result<(), LogError>> {
-        for _ in 0..ENTRIES_PER_TURN {
+        for _ in 0..entries_max {
             // A burst may fill the connections for a moment. That is no reason to drop it.
             let has_permits = |consumer: &Rc<Consumer>| consumer.permits.get() > 0;
             if !self.dispatch.wants_more() && self.dispatch.consumers().any(has_permits) {
