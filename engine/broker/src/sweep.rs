@@ -16,6 +16,9 @@ use crate::{BrokerError, TopicName};
 
 const LOADED_PERIOD: Duration = Duration::from_secs(1);
 
+/// With more loaded topics than this, the passes over them are further apart in proportion.
+const LOADED_PER_PERIOD: u32 = 2000;
+
 /// Topics that roll over or trim together share their metadata syncs.
 const LOADED_AT_ONCE: usize = 32;
 
@@ -40,8 +43,14 @@ async fn rest(broker: &Broker, period: Duration) -> bool {
 }
 
 pub(crate) async fn loaded_topics(broker: Rc<Broker>) {
+    let mut last_pass = time::now();
     while rest(&broker, LOADED_PERIOD).await {
         let broker = &broker;
+        let period = LOADED_PERIOD / LOADED_PER_PERIOD * broker.topics.count() as u32;
+        if last_pass.elapsed() < period && !broker.topics.shared.logs.is_full() {
+            continue;
+        }
+        last_pass = time::now();
         let mut topics = futures::stream::iter(broker.topics.loaded())
             .map(|topic| async move { broker.maintain(&topic).await })
             .buffer_unordered(LOADED_AT_ONCE);
