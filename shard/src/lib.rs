@@ -25,7 +25,7 @@ mod wakers;
 pub use budget::{Acquire, Budget, Charge};
 pub use buffer::{Buffer, BufferPool};
 pub use per_shard::{Installed, PerShard};
-pub use real::{Heap, StartError, allowed_cpus, block_on};
+pub use real::{StartError, allowed_cpus, block_on};
 pub use shards::{Remote, ShardId, Shards, ShardsConfig, Slot};
 pub use sim::{planted, witness};
 pub use task::{Pacer, Task, spawn, spawn_background, wakes_from_other_threads, yield_now};

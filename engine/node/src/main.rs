@@ -6,8 +6,9 @@ use clap::{Parser, Subcommand};
 use geminga::config::{Config, Flags};
 use geminga::server;
 
+/// glibc's allocator cannot reuse page-aligned buffers, and scatters the state of a topic.
 #[global_allocator]
-static HEAP: geminga_shard::Heap = geminga_shard::Heap;
+static HEAP: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]

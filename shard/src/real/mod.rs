@@ -3,7 +3,6 @@
 
 mod core;
 pub(crate) mod fs;
-mod heap;
 pub(crate) mod net;
 mod scheduler;
 mod start;
@@ -26,4 +25,3 @@ fn os_error(error: glommio::GlommioError<()>) -> io::Error {
         other => other.into(),
     }
 }
-pub use heap::Heap;

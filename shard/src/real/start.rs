@@ -16,7 +16,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use super::core::Core;
 use super::scheduler::Queue;
 use super::watchdog::{Pulse, Watchdog};
-use super::{heap, os_error, system};
+use super::{os_error, system};
 use crate::backend::BoxedTask;
 use crate::shards::{ShardId, ShardsConfig};
 use crate::sync::lock;
@@ -25,8 +25,8 @@ use crate::sync::lock;
 const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 
 /// The kernel pins glommio's pool of I/O memory at start, which makes all of it resident. So the
-/// pool covers the usual load, and bursts come from a heap that is told to keep its pages.
-const PINNED_BYTES_MAX: usize = 16 << 20;
+/// pool covers only the journal's usual writes, and the rest comes from the heap.
+const PINNED_BYTES_MAX: usize = 4 << 20;
 
 /// Enough for a tool with a few 1 MiB writes in flight.
 const BLOCK_ON_IO_BYTES: usize = 4 << 20;
@@ -129,7 +129,6 @@ impl Threads {
             return Err(StartError::Cpu { cpu, allowed });
         }
         check_machine()?;
-        heap::retain(config.io_memory_bytes);
 
         let pulses: Vec<Arc<Pulse>> = config.cpus.iter().map(|_| Arc::default()).collect();
         let watchdog = Watchdog::start(pulses.clone()).map_err(StartError::System)?;

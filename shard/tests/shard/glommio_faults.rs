@@ -43,10 +43,6 @@ fn thread_stat(field: usize) -> u64 {
         .unwrap()
 }
 
-fn minor_faults() -> u64 {
-    thread_stat(10)
-}
-
 fn cpu_ticks() -> u64 {
     thread_stat(14) + thread_stat(15)
 }
@@ -313,20 +309,6 @@ fn tasks_that_never_wait_for_io_do_not_starve_timers() {
         assert!(timeout(5 * MS, rally).await.is_err());
     };
     block_on(test).unwrap();
-}
-
-#[test]
-fn buffers_beyond_the_pinned_pool_take_no_page_faults_once_warm() {
-    passes_in_child(|| {
-        on_one_shard(|| async {
-            let burst = || drop((0..40).map(|_| filled(1, 1 << 20)).collect::<Vec<_>>());
-            burst();
-            burst();
-            let before = minor_faults();
-            burst();
-            assert!(minor_faults() - before < 500, "of 10,240 pages");
-        })
-    });
 }
 
 #[test]

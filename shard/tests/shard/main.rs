@@ -8,6 +8,3 @@ mod simulated_disk;
 mod simulator;
 mod support;
 mod udp;
-
-#[global_allocator]
-static HEAP: geminga_shard::Heap = geminga_shard::Heap;
