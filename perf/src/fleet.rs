@@ -89,7 +89,7 @@ async fn work(args: Args) -> anyhow::Result<Report> {
     };
     let began = time::now();
     let visits = stream::iter(numbers).map(Ok);
-    let outcome = (visits.try_for_each_concurrent(usize::from(args.at_once), |it| visit(it))).await;
+    let outcome = (visits.try_for_each_concurrent(usize::from(args.at_once), &visit)).await;
     bar.finish_and_clear();
     let seconds = began.elapsed().as_secs_f64();
     outcome.map(|()| Report {

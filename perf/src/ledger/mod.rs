@@ -136,7 +136,7 @@ impl Run {
             let writer = self.scratch.create(ledgers, Slot(place as u8)).await;
             anyhow::Ok((writer.context("cannot create a ledger")?, place))
         };
-        let creating = stream::iter(places).map(|place| create(place));
+        let creating = stream::iter(places).map(&create);
         let creating = creating.buffer_unordered(scratch::CHANGES_AT_ONCE);
         let writers: Vec<_> = creating.try_collect().await?;
 
