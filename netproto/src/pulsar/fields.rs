@@ -48,7 +48,8 @@ impl<'a> Fields<'a> {
         let mut value = 0;
         for (index, &byte) in self.0.iter().take(10).enumerate() {
             value |= u64::from(byte & 0x7f) << (7 * index);
-            if byte < 0x80 {
+            // The tenth byte has room for one bit.
+            if byte < if index < 9 { 0x80 } else { 2 } {
                 self.0 = &self.0[index + 1..];
                 return Ok(value);
             }
