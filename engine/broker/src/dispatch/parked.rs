@@ -89,6 +89,10 @@ impl Parked {
         self.entries.keys().next().copied()
     }
 
+    pub fn has_any_for(&self, target: Target) -> bool {
+        self.by_target.of(target).next().is_some()
+    }
+
     /// The oldest entry of each target, oldest first.
     pub fn heads(&self) -> impl Iterator<Item = (Offset, Target)> {
         (self.by_target.heads.iter()).map(|(&offset, &target)| (offset, target))

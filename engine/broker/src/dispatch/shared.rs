@@ -230,7 +230,9 @@ impl<R: Recipient> SharedDispatch<R> {
     /// Returns who gets the entry, or parks it.
     pub fn offer(&mut self, entry: Candidate) -> Option<&R> {
         let target = self.pins.target(entry.route);
-        let Some(key) = self.taker(target) else {
+        // A consumer may have become ready since `next_replay` passed it over.
+        let taker = (self.taker(target)).filter(|_| !self.parked.has_any_for(target));
+        let Some(key) = taker else {
             self.parked.insert(entry.offset, entry.route, target);
             return None;
         };

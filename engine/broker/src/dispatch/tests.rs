@@ -122,6 +122,20 @@ fn shared_takes_turns_within_the_best_priority_that_has_permits() {
 }
 
 #[test]
+fn a_consumer_that_turns_ready_between_two_steps_gets_its_parked_entries_first() {
+    let mut bench = Bench::new(Some(KeyAssignment::Split));
+    let owner = bench.join(1, 0, 0);
+    bench.join(2, 0, 9);
+    bench.publish(Some(60_000), None);
+    assert_eq!(bench.run(), []);
+    bench.publish(Some(60_000), None);
+    owner.permits.set(9);
+    assert!(bench.dispatch.offer(bench.log[1]).is_none());
+    bench.read = 2;
+    assert_eq!(bench.run(), [(0, 1, 0), (1, 1, 0)]);
+}
+
+#[test]
 fn redelivery_counts_requests_but_not_departures() {
     let mut bench = Bench::new(None);
     bench.join(1, 0, 9);
