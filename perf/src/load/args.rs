@@ -235,6 +235,13 @@ impl Args {
         matches!(self.kind, Kind::Exclusive | Kind::Failover)
     }
 
+    /// Where order holds for each key: how far apart a producer's sequence ids of one key are.
+    pub fn key_stride(&self) -> Option<u64> {
+        let is_keyed = self.kind == Kind::KeyShared && self.mode == Mode::EndToEnd;
+        let keys = self.keys.filter(|_| is_keyed)?;
+        Some(keys.get().saturating_mul(self.entry_messages()))
+    }
+
     /// The messages in one send.
     pub fn entry_messages(&self) -> u64 {
         let batch = self

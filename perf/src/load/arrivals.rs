@@ -41,6 +41,11 @@ impl Arrivals {
         Arrived { new, late }
     }
 
+    pub fn has(&self, id: u64) -> bool {
+        let run = self.runs.range(..=id).next_back();
+        run.is_some_and(|(_, &end)| id < end)
+    }
+
     /// The ids missing between the lowest and the highest that have arrived.
     pub fn gaps(&self) -> u64 {
         let starts = self.runs.keys().skip(1);
@@ -70,6 +75,7 @@ mod tests {
                     let late = set.last().is_some_and(|&last| last >= start);
                     let new = ids.clone().filter(|&id| set.insert(id)).count() as u64;
                     assert_eq!(arrivals.record(ids), Arrived { new, late });
+                    assert!((0..110).all(|id| arrivals.has(id) == set.contains(&id)));
                     let span = set.last().unwrap() - set.first().unwrap() + 1;
                     assert_eq!(arrivals.gaps(), span - set.len() as u64);
                 }

@@ -110,8 +110,8 @@ pub struct Tally {
     pub consume: Meter,
     pub missing: u64,
     pub duplicates: u64,
-    /// Messages that came after a later one of their producer.
-    pub late: u64,
+    /// Messages that broke the order which their subscription's type promises.
+    pub disordered: u64,
     /// When the warm-up ended, if it did.
     pub measured_from_unix_ms: Option<u64>,
     pub failure: Option<String>,
@@ -123,7 +123,7 @@ impl Tally {
         self.consume.merge(&other.consume);
         self.missing += other.missing;
         self.duplicates += other.duplicates;
-        self.late += other.late;
+        self.disordered += other.disordered;
         self.measured_from_unix_ms = self.measured_from_unix_ms.or(other.measured_from_unix_ms);
         self.failure = self.failure.or(other.failure);
         self
@@ -194,8 +194,8 @@ fn failure(run: &Run, tally: Tally) -> Option<String> {
         _ if tally.failure.is_some() => return tally.failure,
         _ if run.abort.is_stopped() => "interrupted before the end".into(),
         _ if tally.missing > 0 => format!("{} messages never arrived", tally.missing),
-        _ if tally.late > 0 && args.is_ordered() => {
-            format!("{} messages arrived out of order", tally.late)
+        _ if tally.disordered > 0 => {
+            format!("{} messages arrived out of order", tally.disordered)
         }
         _ if args.mode != Mode::Drain || out_of_time => return None,
         _ if drained == 0 => {

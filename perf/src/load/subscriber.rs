@@ -191,7 +191,11 @@ impl Subscription {
 
         let mut tally = worker.tally.borrow_mut();
         tally.duplicates += messages - arrived.new;
-        tally.late += if arrived.late { arrived.new } else { 0 };
+        let is_disordered = match args.key_stride() {
+            Some(stride) => (first.checked_sub(stride)).is_some_and(|id| !arrivals.has(id)),
+            None => arrived.late && args.is_ordered(),
+        };
+        tally.disordered += if is_disordered { arrived.new } else { 0 };
         let due = summary
             .event_time
             .filter(|_| args.mode == Mode::EndToEnd)

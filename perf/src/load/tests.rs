@@ -93,7 +93,8 @@ impl Broker {
             if let Some(reply) = self.reply(command) {
                 pulsar::encode(peer.queue(), reply);
             }
-            while let Some(consumer_id) = consumer
+            let awaits_swap = self.fault == Fault::Swap && sends == FAULTY_ENTRY - 1;
+            while let Some(consumer_id) = consumer.filter(|_| !awaits_swap)
                 && let Some(entry) = self.log.borrow().get(delivered)
             {
                 delivered += 1;
@@ -280,6 +281,16 @@ fn loss_repeats_and_death_are_each_reported() {
     let died = run_once(Fault::Die, flags);
     assert!(died.failure.unwrap().contains("lost the connection"));
     assert_eq!(died.publish.unwrap().messages, 4);
+}
+
+#[test]
+fn key_shared_is_held_to_the_order_of_each_key_alone() {
+    let swapped = |flags| run_once(Fault::Swap, flags).failure;
+    assert_eq!(swapped("--messages 20 --type key-shared --keys 2"), None);
+    assert_eq!(
+        swapped("--messages 20 --type key-shared --keys 1").unwrap(),
+        "1 messages arrived out of order"
+    );
 }
 
 #[test]
