@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::{CpuSet, disable_transparent_huge_pages, sched_setaffinity};
 
 pub(crate) struct Machine {
     pub cpus: Vec<usize>,
@@ -25,6 +25,16 @@ impl Machine {
             memory_bytes: installed_bytes.min(control_group_memory_bytes().unwrap_or(u64::MAX)),
             descriptors: (getrlimit(Resource::Nofile).maximum).map_or(usize::MAX, |n| n as usize),
         }
+    }
+}
+
+/// Huge pages round each thread's memory up by megabytes, which a small budget cannot spare.
+pub fn choose_page_size(shard_memory_bytes: usize) {
+    const HUGE_PAGES_FROM_BYTES: usize = 128 << 20;
+    if shard_memory_bytes < HUGE_PAGES_FROM_BYTES
+        && let Err(error) = disable_transparent_huge_pages(true)
+    {
+        tracing::warn!("cannot turn huge pages off: {error}");
     }
 }
 

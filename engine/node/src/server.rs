@@ -93,6 +93,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     )?;
     let http_address = http.local_addr()?;
 
+    machine::choose_page_size(resources.memory_bytes / resources.shard_cpus.len());
     let shards = Shards::start(ShardsConfig {
         cpus: resources.shard_cpus,
         io_memory_bytes: if roles.bookie {
