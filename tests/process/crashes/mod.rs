@@ -134,8 +134,10 @@ fn check_that_storage_was_exercised(
     // A kill may cut a segment down to so few blocks that a copy of one entry would be no smaller.
     const TOO_SMALL_TO_MOVE: u64 = 32 << 10;
     for path in first_segments {
+        // One that is freed may be kept to be written over, but loses its index.
+        let has_index = || path.with_extension("index").exists();
         eventually(|| match path.metadata().map(|file| file.len()) {
-            Ok(bytes) if bytes > TOO_SMALL_TO_MOVE => Err(format!(
+            Ok(bytes) if bytes > TOO_SMALL_TO_MOVE && has_index() => Err(format!(
                 "{}, of {bytes} bytes, is not freed",
                 path.display()
             )),
