@@ -134,7 +134,8 @@ class Bench:
         yield Figure(name, "µs", median, write + trip, parts, at_most=self.bounds.latency)
 
     def backlog(self) -> Iterator[Figure]:
-        with standalone(self.machine, "--memory", f"{MEMORY_BUDGET_MIB}MiB") as server:
+        flags = [f"--memory={MEMORY_BUDGET_MIB}MiB", "--set=storage.reorder_delay_ms=500"]
+        with standalone(self.machine, *flags) as server:
             written = self.load(server, "backlog", "--topics", "16", *BATCHED)
             # A mover that would rewrite the backlog gets the time to, and its bytes count.
             server.settle(QUIET_SECONDS)

@@ -32,8 +32,13 @@ P99_RATIO_MAX = 2
 
 BACKLOG_BYTES = 4 << 30
 TRIMMED_BYTES = 1 << 30
-# The topics have no subscription, which would otherwise keep their messages for ten minutes.
-TRIMMED_FLAGS = ["--set=log.unsubscribed_keep_seconds=0"]
+REORDERED_BYTES = 512 << 20
+SERVER_FLAGS = {
+    # The topics have no subscription, which would otherwise keep their messages for ten minutes.
+    "trim": ["--set=log.unsubscribed_keep_seconds=0"],
+    # Long enough for the quiet run to come first.
+    "reorder": ["--set=storage.reorder_delay_ms=25000"],
+}
 
 LONG_RUN_RATE = 40_000
 LONG_RUN_TOPICS = 4
@@ -113,16 +118,34 @@ class Trial:
             before = self.read_bytes()
             for topic in ("perf-0", "perf-1"):
                 self.server.admin("DELETE", f"{TOPICS}/{topic}?force=true")
-            self.wait_for(lambda: self.read_bytes() > before + 8 * MIB, "the mover had not begun")
-            begin()
-            began, has_stopped = time.monotonic(), unchanged(self.read_bytes)
-            # Nothing else reads from the disk.
-            self.wait_for(
-                lambda: has_stopped() and self.read_bytes() > before + 0.8 * live,
-                "the mover had not finished",
-            )
-            read, seconds = self.read_bytes() - before, time.monotonic() - began
+            report = self.follow_mover(before, live, begin)
         self.generator.run("--mode", "drain", "--topic", "perf-2", "--bytes", live - MIB, *BATCHED)
+        return report
+
+    def reorder(self) -> str:
+        # Each write holds a message or two of every topic.
+        backlog: tuple[str | int, ...] = ("--topics", 500, "--bytes", REORDERED_BYTES)
+        self.generator.run("--mode", "backlog", "--in-flight", 2, *backlog)
+        before = self.read_bytes()
+        self.quietly()
+        if self.read_bytes() > before + 8 * MIB:
+            raise MeasurementError("the mover began before the quiet run had ended")
+        with self.watching() as begin:
+            # The last segment is not sealed.
+            report = self.follow_mover(before, REORDERED_BYTES * 3 // 4, begin)
+        drain = self.generator.run("--mode", "drain", *backlog)["consume"]
+        return f"{report}, and then they drained at {drain['bytes_per_second'] / 1e6:.0f} MB/s"
+
+    def follow_mover(self, read_before: int, live: int, begin: Callable[[], None]) -> str:
+        """Nothing else reads from the disk."""
+        self.wait_for(lambda: self.read_bytes() > read_before + 8 * MIB, "the mover had not begun")
+        begin()
+        began, has_stopped = time.monotonic(), unchanged(self.read_bytes)
+        self.wait_for(
+            lambda: has_stopped() and self.read_bytes() > read_before + 0.8 * live,
+            "the mover had not finished",
+        )
+        read, seconds = self.read_bytes() - read_before, time.monotonic() - began
         return f"it read {read / 1e6:.0f} MB in {seconds:.1f} s"
 
     def trim(self) -> str:
@@ -162,13 +185,15 @@ class Trial:
 DISTURBANCES: dict[str, tuple[str, Callable[[Trial], str]]] = {
     "backlog": ("a cold backlog drains", Trial.backlog),
     "mover": ("the mover runs", Trial.mover),
+    "reorder": ("the mover reorders", Trial.reorder),
     "trim": ("topics are trimmed", Trial.trim),
 }
 
 
 def disturbed(machine: Machine, arguments: argparse.Namespace) -> Iterator[Figure]:
-    for what, disturb in (DISTURBANCES[name] for name in arguments.only if name in DISTURBANCES):
-        with standalone(machine, *(TRIMMED_FLAGS if disturb is Trial.trim else [])) as server:
+    for name in (name for name in arguments.only if name in DISTURBANCES):
+        what, disturb = DISTURBANCES[name]
+        with standalone(machine, *SERVER_FLAGS.get(name, [])) as server:
             trial = Trial(machine, server, arguments.rate, arguments.topics)
             say(f"While {what}: {disturb(trial)}")
             trial.quietly()

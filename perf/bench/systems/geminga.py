@@ -79,6 +79,14 @@ def quic_flags(machine: Machine, directory: Path) -> list[str]:
     return [f"--set=peer.{setting}" for setting in settings]
 
 
+def check_copies(server: Server, workload: Workload, traffic: Traffic) -> None:
+    """A writer may leave a slow bookie behind, which would spare the run that bookie's work."""
+    server.settle(0.2)
+    copies = server.total("io", "write_bytes") / (traffic.messages * workload.size)
+    if copies < workload.quorum_sizes[1]:
+        raise MeasurementError(f"a bookie was left behind: {copies:.2f} copies were written")
+
+
 class Geminga(System):
     def __init__(self, setup: Setup, binary: Path | None = None) -> None:
         super().__init__(setup)
@@ -128,7 +136,10 @@ class Geminga(System):
         if pace.java_client:
             assert self.client
             return load_with_java(self.client, server, next(self.topics), workload, pace)
-        return Generator(self.machine, server).load(next(self.topics), workload, pace)
+        traffic = Generator(self.machine, server).load(next(self.topics), workload, pace)
+        if workload.bookies > 1:
+            check_copies(server, workload, traffic)
+        return traffic
 
     def load_ledgers(self, server: Server, workload: Workload, pace: Pace) -> Traffic:
         ensemble, write, ack = workload.quorum_sizes
