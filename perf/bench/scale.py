@@ -89,7 +89,7 @@ def active(machine: Machine, _: int) -> Iterator[Figure]:
             # The first message of each topic opens a ledger.
             length = ("--warm-up", "6s", "--duration", "8s")
             report = Generator(machine, server).run("--topics", topics, *length, *flags)
-        return float(report["consume"]["messages_per_second"])
+        return min(float(report[stage]["messages_per_second"]) for stage in ("publish", "consume"))
 
     def figure(kind: str, few: float, *flags: str | int) -> Figure:
         name, many = f"{ACTIVE_TOPICS:,} active topics, {kind}", rate(ACTIVE_TOPICS, *flags)

@@ -17,6 +17,8 @@ use crate::load::Figures;
 pub struct Tally {
     confirmed_with_warm_up: u64,
     counted: u64,
+    /// Sent during the warm-up and confirmed after it.
+    late: u64,
     /// From the end of the warm-up to the last confirmation.
     elapsed: Duration,
     latencies: Latencies,
@@ -33,14 +35,17 @@ impl Tally {
         self.confirmed_with_warm_up += 1;
         if due >= warm_up {
             self.counted += 1;
-            self.elapsed = now - warm_up;
             self.latencies.record(now - due, 1);
+        } else if now >= warm_up {
+            self.late += 1;
         }
+        self.elapsed = now.saturating_sub(warm_up);
     }
 
     pub fn merge(mut self, other: Self) -> Self {
         self.confirmed_with_warm_up += other.confirmed_with_warm_up;
         self.counted += other.counted;
+        self.late += other.late;
         self.elapsed = self.elapsed.max(other.elapsed);
         self.latencies.merge(&other.latencies);
         self.read_back += other.read_back;
@@ -74,15 +79,16 @@ pub struct Report {
 
 impl Report {
     pub fn new(args: &Args, tally: Tally) -> Self {
-        let figures = |messages: u64, elapsed: Duration, latency| {
+        let figures = |messages: u64, late: u64, elapsed: Duration, latency| {
             let (payload_bytes, seconds) = (messages * args.size.0, elapsed.as_secs_f64());
             let rate = |count: u64| count as f64 / seconds.max(1e-9);
             Figures {
                 messages,
                 payload_bytes,
+                messages_left_from_warm_up: late,
                 seconds,
-                messages_per_second: rate(messages),
-                bytes_per_second: rate(payload_bytes),
+                messages_per_second: rate(messages + late),
+                bytes_per_second: rate((messages + late) * args.size.0),
                 latency,
             }
         };
@@ -97,8 +103,13 @@ impl Report {
             target_messages_per_second: args.rate.map(Into::into),
             measured_from_unix_ms: tally.measured_from_unix_ms,
             cut_short: tally.cut_short,
-            publish: figures(tally.counted, tally.elapsed, tally.latencies.percentiles()),
-            read_back: figures(tally.read_back, tally.reading, None),
+            publish: figures(
+                tally.counted,
+                tally.late,
+                tally.elapsed,
+                tally.latencies.percentiles(),
+            ),
+            read_back: figures(tally.read_back, 0, tally.reading, None),
             missing: tally.confirmed_with_warm_up - tally.read_back,
             degraded: losses.iter().any(|it| tally.events.contains(it)),
             failure: tally.failure,

@@ -18,6 +18,9 @@ pub struct Meter {
     pub messages_with_warm_up: u64,
     messages: u64,
     bytes: u64,
+    /// Sent during the warm-up and passed after it. They take measured time, so the rates count them.
+    late_messages: u64,
+    late_bytes: u64,
     /// From the end of the warm-up to the last message.
     elapsed: Duration,
     latencies: Latencies,
@@ -50,13 +53,21 @@ impl Meter {
         bytes: u64,
     ) {
         self.messages_with_warm_up += messages;
-        if messages == 0 || due.is_some_and(|due| due < window.from) {
+        let is_of_warm_up = due.is_some_and(|due| due < window.from);
+        if messages == 0 || (is_of_warm_up && now < window.from) {
             return;
         }
-        self.messages += messages;
-        self.bytes += bytes;
+        if is_of_warm_up {
+            self.late_messages += messages;
+            self.late_bytes += bytes;
+        } else {
+            self.messages += messages;
+            self.bytes += bytes;
+        }
         self.elapsed = now.saturating_sub(window.from);
-        let latency = due.map(|due| now.saturating_sub(due));
+        let latency = due
+            .filter(|_| !is_of_warm_up)
+            .map(|due| now.saturating_sub(due));
         if let Some(latency) = latency {
             self.latencies.record(latency, messages);
         }
@@ -76,6 +87,8 @@ impl Meter {
         self.messages_with_warm_up += other.messages_with_warm_up;
         self.messages += other.messages;
         self.bytes += other.bytes;
+        self.late_messages += other.late_messages;
+        self.late_bytes += other.late_bytes;
         self.elapsed = self.elapsed.max(other.elapsed);
         self.latencies.merge(&other.latencies);
         for (index, &second) in other.timeline.iter().enumerate() {
@@ -95,9 +108,10 @@ impl Meter {
         Figures {
             messages: self.messages,
             payload_bytes: self.bytes,
+            messages_left_from_warm_up: self.late_messages,
             seconds,
-            messages_per_second: rate(self.messages),
-            bytes_per_second: rate(self.bytes),
+            messages_per_second: rate(self.messages + self.late_messages),
+            bytes_per_second: rate(self.bytes + self.late_bytes),
             latency: self.latencies.percentiles(),
         }
     }
@@ -134,6 +148,8 @@ impl Tally {
 pub struct Figures {
     pub messages: u64,
     pub payload_bytes: u64,
+    /// Still under way when the warm-up ended: part of the rates, and of nothing else here.
+    pub messages_left_from_warm_up: u64,
     pub seconds: f64,
     pub messages_per_second: f64,
     pub bytes_per_second: f64,
@@ -225,6 +241,10 @@ impl fmt::Display for Report {
                 HumanCount(figures.messages_per_second.round() as u64),
                 figures.bytes_per_second / 1e6,
             )?;
+            if figures.messages_left_from_warm_up > 0 {
+                let left = HumanCount(figures.messages_left_from_warm_up);
+                writeln!(f, "  the rates include {left} more, left from the warm-up")?;
+            }
             if let Some(latency) = &figures.latency {
                 writeln!(f, "  to the {goal}: {latency}")?;
             }
@@ -246,5 +266,32 @@ impl fmt::Display for Report {
                 (None, Mode::Drain) => "No message was skipped.",
             }
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deep_queue_at_the_end_of_the_warm_up_does_not_lower_the_rate() {
+        let seconds = Duration::from_secs;
+        let window = Window {
+            from: seconds(10),
+            until: seconds(14),
+        };
+        // 100 messages pass each second, four seconds after they were sent.
+        let mut meter = Meter::default();
+        for sent in 0..14 {
+            let now = seconds(sent + 4) + seconds(1) / 2;
+            meter.record(window, Some(seconds(sent)), now, 100, 1000);
+        }
+        let figures = meter.figures();
+        assert_eq!(figures.messages, 400);
+        assert_eq!(figures.messages_left_from_warm_up, 400);
+        assert_eq!(figures.seconds, 7.5);
+        assert_eq!(figures.messages_per_second, 800.0 / 7.5);
+        assert_eq!(figures.bytes_per_second, 8000.0 / 7.5);
+        assert_eq!(figures.latency.unwrap().samples, 400);
     }
 }
