@@ -20,6 +20,7 @@ pub mod sim;
 pub mod sync;
 mod task;
 pub mod time;
+mod trail;
 mod wakers;
 
 pub use budget::{Acquire, Budget, Charge};
@@ -29,3 +30,4 @@ pub use real::{StartError, allowed_cpus, block_on};
 pub use shards::{Remote, ShardId, Shards, ShardsConfig, Slot};
 pub use sim::{planted, witness};
 pub use task::{Pacer, Task, spawn, spawn_background, wakes_from_other_threads, yield_now};
+pub use trail::{Trail, prefetch, touch};

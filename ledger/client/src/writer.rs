@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use geminga_bookie::{AddClass, Entry, EntryId, Fact, LedgerId};
 use geminga_coord::{Revision, Txn};
-use geminga_shard::witness;
+use geminga_shard::{touch, witness};
 
 use crate::record::{LedgerRecord, State};
 use crate::replicas::Replicas;
@@ -87,6 +87,7 @@ impl Writer {
         witness(|| Fact::Sent(entry.header));
         // Counted even if sending fails, since some members may have taken it.
         self.in_flight.push_back(totals);
+        touch(self.in_flight.as_slices().0);
         self.replicas.send(&entry)?;
         Ok(entry)
     }
@@ -96,6 +97,7 @@ impl Writer {
         let entries = ready!(self.replicas.poll_confirmed(cx))?;
         let newly = (entries - self.confirmed.entries) as usize;
         let totals = self.in_flight[newly - 1];
+        touch(self.in_flight.as_slices().0);
         self.in_flight.drain(..newly);
         self.confirmed = Extent { entries, totals };
         witness(|| Fact::Confirmed(self.id, entries));

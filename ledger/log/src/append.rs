@@ -14,8 +14,8 @@ use bytes::Bytes;
 use geminga_bookie::AddClass;
 use geminga_coord::Txn;
 use geminga_ledger_client::Writer;
-use geminga_shard::spawn;
 use geminga_shard::time::{self, Instant};
+use geminga_shard::{spawn, touch};
 
 use crate::chain::{Link, Mark};
 use crate::log::Shared;
@@ -92,6 +92,7 @@ impl OpenLedger {
 
     /// Publishes confirmations. Ready once the ledger should be closed.
     fn poll_finished(&mut self, log: &Shared, cx: &mut Context<'_>) -> Poll<()> {
+        touch(log);
         while let Poll::Ready(confirmed) = self.writer.poll_confirmed(cx) {
             let Ok(extent) = confirmed.map_err(|error| log.fail(&error.into())) else {
                 return Poll::Ready(());
@@ -116,6 +117,7 @@ impl Log {
     /// A `time_ms` below the previous entry's is raised to it.
     pub fn append(&self, payload: Bytes, messages: u32, time_ms: u64) -> Result<Offset, LogError> {
         let log = &self.0;
+        touch(&**log);
         log.check_open()?;
         if payload.len() > PAYLOAD_BYTES_MAX {
             return Err(LogError::PayloadTooLarge);

@@ -10,6 +10,7 @@ use flatbuffers::FlatBufferBuilder;
 use geminga_bookie::{EntryId, LedgerId};
 use geminga_coord::{RecordError, Versioned, record};
 use geminga_ledger_client::{Extent, Reader, Totals};
+use geminga_shard::touch;
 
 use crate::{FORMAT_VERSION, records_generated as stored};
 
@@ -141,7 +142,9 @@ impl Chain {
             return None;
         }
         let starts_by = |link: &Link| link.start.offset <= offset;
-        if starts_by(self.links.back()?) {
+        let last = self.links.back()?;
+        touch(last);
+        if starts_by(last) {
             return Some(self.links.len() - 1);
         }
         self.links.partition_point(starts_by).checked_sub(1)

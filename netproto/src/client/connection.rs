@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Waker};
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
 use geminga_shard::{BufferPool, Task, spawn};
+use rustc_hash::FxHashMap;
 
 use super::inbox::Inbox;
 use super::producer::Window;
@@ -37,8 +38,8 @@ pub(super) struct Shared {
     /// Wakes the driver.
     pub work: Notify,
     pub message_bytes_max: Cell<usize>,
-    pub producers: RefCell<BTreeMap<u64, Rc<Window>>>,
-    pub consumers: RefCell<BTreeMap<u64, Rc<Inbox>>>,
+    pub producers: RefCell<FxHashMap<u64, Rc<Window>>>,
+    pub consumers: RefCell<FxHashMap<u64, Rc<Inbox>>>,
     requests: RefCell<BTreeMap<u64, Request>>,
     /// Requests, producers and consumers draw on one series, so a mix-up of them shows.
     last_id: Cell<u64>,

@@ -22,9 +22,19 @@ use super::watchdog::Pulse;
 use crate::backend::{BoxedTask, with_core};
 use crate::task::SLICE;
 use crate::time;
+use crate::trail::{Trail, prefetch, touch};
 
 /// While both queues have work, the foreground gets this many times the background's share.
 const FOREGROUND_SHARES: u32 = 5;
+
+/// Behind this many tasks, one has waited long enough for its memory to have left the cache.
+const LONG_QUEUE: usize = 8;
+
+/// Tasks that are handed over to run as part of the one before, up to this many.
+const HEIRS_MAX: usize = 3;
+
+/// Five cache lines, with its count of uses.
+type TaskTrail = Trail<39>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Queue {
@@ -105,6 +115,10 @@ pub(crate) struct Scheduler {
     is_awake: Cell<bool>,
     /// While set, a foreground task that is woken goes to the front.
     hands_over: Cell<bool>,
+    /// How many have gone there since this was last cleared.
+    heirs: Cell<usize>,
+    /// By key. That of a task which has ended costs its successor a few needless fetches.
+    trails: RefCell<Vec<TaskTrail>>,
     foreign_wakes: Cell<u64>,
 }
 
@@ -140,6 +154,8 @@ impl Scheduler {
             door: Arc::new(door),
             is_awake: Cell::new(false),
             hands_over: Cell::new(false),
+            heirs: Cell::new(0),
+            trails: RefCell::default(),
             foreign_wakes: Cell::new(0),
         }
     }
@@ -197,7 +213,10 @@ impl Scheduler {
     fn enqueue(&self, key: usize, queue: Queue) {
         match queue {
             Queue::Background => self.background.borrow_mut().push_back(key),
-            _ if self.hands_over.get() => self.foreground.borrow_mut().push_front(key),
+            _ if self.hands_over.get() => {
+                self.heirs.update(|count| count + 1);
+                self.foreground.borrow_mut().push_front(key);
+            }
             Queue::Foreground | Queue::Finishing => self.foreground.borrow_mut().push_back(key),
         }
         if !self.is_awake.replace(true) {
@@ -262,14 +281,14 @@ impl Scheduler {
     ) -> bool {
         if self.background.borrow().is_empty() {
             *spare = Duration::ZERO;
-            return self.run_next(&self.foreground, poll);
+            return self.run_foreground(poll);
         }
         let (began, nanos) = (time::now(), |time: Duration| time.as_nanos() as i64);
         if shares.is_spending {
             self.run_next(&self.background, poll);
             shares.credit -= nanos(began.elapsed());
             *spare = Duration::ZERO;
-        } else if self.run_next(&self.foreground, poll) {
+        } else if self.run_foreground(poll) {
             let earned = nanos(began.elapsed() / FOREGROUND_SHARES);
             shares.credit = nanos(2 * SLICE).min(shares.credit + earned);
             *spare = Duration::ZERO;
@@ -286,6 +305,33 @@ impl Scheduler {
         true
     }
 
+    /// In a long queue, the memory of each task is fetched while the one before it runs.
+    #[inline]
+    fn run_foreground(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
+        let keys = self.foreground.borrow();
+        if keys.len() < LONG_QUEUE {
+            drop(keys);
+            return self.run_next(&self.foreground, poll);
+        }
+        let (key, mut trails) = (keys[0], self.trails.borrow_mut());
+        if key >= trails.len() {
+            trails.resize_with(key + 1, Trail::default);
+        }
+        trails.get(keys[2]).inspect(|trail| prefetch(*trail));
+        trails.get(keys[1]).inspect(|trail| trail.fetch());
+        drop(keys);
+        trails[key].follow(|| {
+            self.heirs.set(0);
+            self.run_next(&self.foreground, poll);
+            let mut run = 0;
+            while run < self.heirs.get().min(HEIRS_MAX) {
+                self.run_next(&self.foreground, poll);
+                run += 1;
+            }
+        });
+        true
+    }
+
     #[inline]
     fn run_next(
         &self,
@@ -295,9 +341,15 @@ impl Scheduler {
         let Some(key) = queue.borrow_mut().pop_front() else {
             return false;
         };
-        let Some(mut entry) = self.tasks.borrow_mut().get_mut(key).and_then(Option::take) else {
+        let take = |place: &mut Option<Entry>| {
+            touch(place);
+            place.take()
+        };
+        let Some(mut entry) = self.tasks.borrow_mut().get_mut(key).and_then(take) else {
             return true;
         };
+        touch(&*entry.state);
+        touch(&*entry.future);
         entry.state.runnable.store(false, Ordering::Relaxed);
         if poll(&mut entry).is_pending() {
             self.tasks.borrow_mut()[key] = Some(entry);

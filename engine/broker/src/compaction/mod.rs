@@ -25,9 +25,9 @@ use std::time::Duration;
 
 use futures::future::{self, Either};
 use geminga_log::{Entry, Log, LogError, Offset, Position};
-use geminga_shard::spawn_background;
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Instant};
+use geminga_shard::{spawn_background, touch};
 use tracing::warn;
 
 pub use self::administration::{Progress, Status};
@@ -242,6 +242,7 @@ impl Compaction {
     }
 
     pub fn offset(&self, position: Position) -> Option<Offset> {
+        touch(&*self.views);
         let logged = self.views.log.offset(position);
         logged.or_else(|| self.views.find(|view| view.offset(position)))
     }

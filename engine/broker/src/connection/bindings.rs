@@ -1,9 +1,11 @@
 //! What a connection's producer ids, or its consumer ids, stand for.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use crate::topic::Topic;
+
+const CROWD: usize = 64;
 use crate::{BrokerError, TopicName};
 
 /// Producers, and also consumers, on one connection and shard. A client that uses every topic of
@@ -32,14 +34,14 @@ pub(super) enum Opening<T> {
 }
 
 pub(super) struct Bindings<T> {
-    bound: BTreeMap<u64, Binding<T>>,
+    bound: HashMap<u64, Binding<T>>,
     attempts: u64,
 }
 
 impl<T> Default for Bindings<T> {
     fn default() -> Self {
         Self {
-            bound: BTreeMap::new(),
+            bound: HashMap::new(),
             attempts: 0,
         }
     }
@@ -48,6 +50,11 @@ impl<T> Default for Bindings<T> {
 impl<T: Attachment> Bindings<T> {
     pub fn is_empty(&self) -> bool {
         self.bound.is_empty()
+    }
+
+    /// Whether they are too many for their state to stay in the processor's cache.
+    pub fn is_crowded(&self) -> bool {
+        self.bound.len() >= CROWD
     }
 
     pub fn knows(&self, id: u64) -> bool {
@@ -108,8 +115,9 @@ impl<T: Attachment> Bindings<T> {
         self.bound.remove(&id)?.value
     }
 
+    /// In the order of their ids.
     pub fn drain(&mut self) -> impl Iterator<Item = Rc<T>> + use<T> {
-        std::mem::take(&mut self.bound)
+        std::collections::BTreeMap::from_iter(std::mem::take(&mut self.bound))
             .into_values()
             .filter_map(|binding| binding.value)
     }

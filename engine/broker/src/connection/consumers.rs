@@ -31,7 +31,12 @@ type Attached = (Rc<Topic>, Rc<Subscription>, Rc<Consumer>);
 
 impl Session {
     fn attached(&self, id: u64) -> Result<Attached, BrokerError> {
-        let consumer = self.consumers.borrow().get(id).cloned();
+        let consumers = self.consumers.borrow();
+        let consumer = consumers.get(id);
+        if let Some(consumer) = consumer.filter(|_| consumers.is_crowded()) {
+            consumer.trail.fetch();
+        }
+        let consumer = consumer.cloned();
         consumer
             .and_then(|consumer| Some((consumer.topic()?, consumer.subscription()?, consumer)))
             .ok_or(BrokerError::NoConsumer(id))
@@ -160,7 +165,7 @@ impl Session {
         let applied = self
             .attached(consumer_id)
             .and_then(|(topic, subscription, consumer)| {
-                subscription.ack(&topic, &consumer, ack)?;
+                (consumer.trail).follow(|| subscription.ack(&topic, &consumer, ack))?;
                 Ok((topic, subscription))
             });
         let confirmation = ack.request_id.map(|id| Confirmation::Ack {

@@ -33,7 +33,14 @@ impl Session {
         let producer = producers
             .get(send.producer_id)
             .ok_or(Hangup::UnknownProducer(send.producer_id))?;
+        let is_cold = producers.is_crowded();
+        if is_cold {
+            producer.trail.fetch();
+        }
         match producer.topic() {
+            Some(topic) if is_cold => {
+                (producer.trail).follow(|| topic.publish(producer, send, payload, now_ms))
+            }
             Some(topic) => topic.publish(producer, send, payload, now_ms),
             // Some clients, such as pulsar-rs, move a producer only when its socket closes.
             None if producer.ignores_eviction() => {

@@ -9,6 +9,7 @@ use geminga_netproto::pulsar::proto::command_ack::AckType;
 use geminga_netproto::pulsar::proto::{
     CommandAck, CommandAckResponse, CommandRedeliverUnacknowledgedMessages, MessageIdData,
 };
+use geminga_shard::touch;
 use tracing::warn;
 
 use super::{Consumer, Delivery, Subscription};
@@ -78,6 +79,9 @@ impl Subscription {
         consumer: &Consumer,
         ack: &CommandAck,
     ) -> Result<(), BrokerError> {
+        self.touch();
+        touch(consumer);
+        touch(topic);
         check(ack, topic.largest_batch.get())?;
         if !topic.name.is_persistent() {
             // Each message counted as acked when it was sent.

@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 
 use geminga_log::{Entry, Offset, Position};
 use geminga_netproto::pulsar::proto::{CommandMessage, CommandReachedEndOfTopic};
-use geminga_shard::time;
+use geminga_shard::{Trail, time, touch};
 
 use super::Subscription;
 use super::activity::Activity;
@@ -75,6 +75,8 @@ pub(crate) struct Consumer {
     waiter: Rc<Waiter>,
     pub(super) origin: Origin,
     pub(super) activity: Activity,
+    /// Of an ACK.
+    pub trail: Trail<15>,
     knows_of_end: Cell<bool>,
     /// A seek has closed it and is durable, so that its acks no longer matter.
     pub overtaken: Cell<bool>,
@@ -102,6 +104,7 @@ impl Consumer {
             waiter: Waiter::new(subscription.work.clone()),
             origin: spec.origin.clone(),
             activity: Activity::default(),
+            trail: Trail::default(),
             knows_of_end: Cell::new(false),
             overtaken: Cell::new(false),
             subscription: RefCell::new(Rc::downgrade(subscription)),
@@ -159,6 +162,8 @@ impl Recipient for Rc<Consumer> {
 
     /// If only room is lacking, the subscription is woken when there is some.
     fn is_ready(&self) -> bool {
+        touch(&**self);
+        touch(&*self.waiter);
         self.permits.get() > 0 && self.outbox.admits(&self.waiter)
     }
 }

@@ -28,6 +28,7 @@ use geminga_log::{Cursor, LogReader, Offset, Ticket};
 use geminga_netproto::pulsar::proto::CommandCloseConsumer;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant, Sleep};
+use geminga_shard::touch;
 use tracing::error;
 
 pub(crate) use self::acks::Confirmation;
@@ -312,13 +313,22 @@ impl Subscription {
         self.work.notify_all();
         if !std::mem::replace(&mut self.state.borrow_mut().running, true) {
             let (subscription, owner) = (self.clone(), topic.clone());
-            topic
-                .tasks
-                .spawn(poll_fn(move |cx| subscription.poll_work(cx, &owner)));
+            topic.tasks.spawn(poll_fn(move |cx| {
+                let polled = subscription.poll_work(cx, &owner);
+                owner.note_delivery();
+                polled
+            }));
         }
     }
 
+    fn touch(&self) {
+        touch(self);
+        touch(&*self.work);
+        touch(&*self.history);
+    }
+
     fn poll_work(&self, cx: &mut Context<'_>, topic: &Topic) -> Poll<()> {
+        self.touch();
         self.work.register(cx.waker());
         let confirmed = self.poll_confirm(cx, topic);
         let state = &mut *self.state.borrow_mut();

@@ -10,6 +10,7 @@ use geminga_log::{Cursor, LogError, Offset};
 use geminga_netproto::pulsar::message::Summary;
 use geminga_netproto::pulsar::proto::CommandActiveConsumerChange;
 use geminga_shard::time::{self, Sleep};
+use geminga_shard::touch;
 
 use super::consumer::Outgoing;
 use super::{Consumer, Source, Subscription, routing};
@@ -75,7 +76,8 @@ impl SingleDelivery {
         subscription: &Subscription,
         topic: &Topic,
     ) -> Poll<Result<(), LogError>> {
-        let Some(active) = self.dispatch.active().cloned() else {
+        touch(self);
+        let Some(active) = self.dispatch.active().inspect(|it| touch(*it)).cloned() else {
             return Poll::Pending;
         };
         let cursor = &subscription.cursor;

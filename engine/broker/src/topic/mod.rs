@@ -33,7 +33,7 @@ use geminga_log::{Log, LogError, Logs, Offset, Position};
 use geminga_netproto::pulsar::proto::MessageIdData;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
-use geminga_shard::{Budget, spawn_background};
+use geminga_shard::{Budget, spawn_background, touch};
 use tracing::{error, warn};
 
 use self::access::Producers;
@@ -214,6 +214,7 @@ impl Topic {
     }
 
     fn poll_receipts(&self, cx: &mut Context<'_>) -> Poll<Result<(), LogError>> {
+        touch(self);
         self.work.register(cx.waker());
         loop {
             self.answer_confirmed(self.answered.get());
@@ -319,6 +320,7 @@ impl Topic {
         self.subscriptions
             .borrow()
             .values()
+            .inspect(|subscription| touch(*subscription))
             .filter_map(|subscription| subscription.needs_from())
             .min()
     }
@@ -330,6 +332,14 @@ impl Topic {
 
     fn update_cache(&self) {
         self.log.cache_from(self.needed_from());
+    }
+
+    /// Frees what has been delivered while its buffer is still in the processor's cache. With several
+    /// subscriptions, asking all after each one's turn would cost more than it saves.
+    pub fn note_delivery(&self) {
+        if self.subscriptions.borrow().len() == 1 {
+            self.update_cache();
+        }
     }
 
     pub fn load(&self) -> u64 {

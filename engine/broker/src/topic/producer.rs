@@ -5,6 +5,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use geminga_netproto::pulsar::proto::{CommandCloseProducer, ProducerAccessMode};
+use geminga_shard::Trail;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
 
@@ -38,6 +39,8 @@ pub(crate) struct Producer {
     pub outbox: Rc<Outbox>,
     pub claim: Claim,
     pub welcome: RefCell<Welcome>,
+    /// Of a SEND.
+    pub trail: Trail<15>,
     origin: Origin,
     pub(super) meter: Meter,
     /// Empty unless the producer is attached.
@@ -58,6 +61,7 @@ impl Producer {
             outbox,
             claim,
             welcome: RefCell::default(),
+            trail: Trail::default(),
             origin,
             meter: Meter::new(),
             topic: RefCell::default(),

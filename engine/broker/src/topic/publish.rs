@@ -11,6 +11,7 @@ use geminga_netproto::pulsar::proto::{
     CommandSend, CommandSendError, CommandSendReceipt, MessageIdData,
 };
 use geminga_shard::time::Instant;
+use geminga_shard::touch;
 
 use super::screen::{Screened, screen};
 use super::{Producer, Topic, message_id};
@@ -118,6 +119,8 @@ impl Topic {
         payload: Bytes,
         now_ms: u64,
     ) {
+        touch(self);
+        touch(&**self.rules.borrow());
         // Not a SEND_ERROR, on which clients drop the connection that also carries their acks.
         if self.shared.logs.is_full() && self.name.is_persistent() {
             return self.evict(producer);
@@ -189,15 +192,21 @@ impl Topic {
         if owed.is_empty() && end <= self.answered.get() {
             self.work.notify_all();
         }
+        if owed.is_empty() {
+            // Starts the ring again, where the trail expects it.
+            owed.clear();
+        }
         owed.push_back(Owed {
             end,
             producer: producer.clone(),
             answer,
         });
+        touch(owed.as_slices().0);
     }
 
     /// Sends the answers that are due now that the log is durable up to `confirmed`.
     pub(super) fn answer_confirmed(&self, confirmed: Offset) {
+        touch(self.publishing.owed.borrow().as_slices().0);
         while let Some(Owed {
             end,
             producer,
@@ -277,6 +286,7 @@ impl Topic {
             .owed
             .borrow_mut()
             .pop_front_if(|owed| owed.end <= confirmed)?;
+        touch(&*owed.producer);
         owed.producer.outbox.end_publish(owed.answer.cost_bytes());
         self.shared.intake.end(owed.answer.cost_bytes());
         Some(owed)

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use geminga_shard::{planted, spawn, time, witness};
+use geminga_shard::{planted, spawn, time, touch, witness};
 
 use super::commit::Queued;
 use super::ledgers::Ledger;
@@ -103,6 +103,9 @@ impl AddStream {
     /// the same.
     pub fn add(&self, entry: &Entry) -> Result<(), AddError> {
         let (stream, id) = (&self.stream, Some(entry.header.entry));
+        touch(self);
+        touch(&**stream);
+        touch(&*stream.ledger);
         self.core.check_running()?;
         stream.check_open()?;
         if entry.header.ledger != stream.ledger.id {
@@ -142,6 +145,8 @@ impl AddStream {
         seen: Option<EntryId>,
     ) -> Poll<Result<EntryId, AddError>> {
         let stream = &self.stream;
+        touch(self);
+        touch(&**stream);
         match (stream.confirmed.get(), stream.error.get()) {
             (Some(confirmed), _) if Some(confirmed) > seen => Poll::Ready(Ok(confirmed)),
             (_, Some(error)) => Poll::Ready(Err(AddError::clone(error))),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::channel::oneshot;
 use geminga_journal::{BatchBuilder, Event, Record, StorageError};
+use geminga_shard::prefetch;
 use geminga_shard::time::{self, Instant, Sleep};
 
 use super::adds::Stream;
@@ -202,6 +203,7 @@ impl Core {
                 let unsealed = self.holdings.unsealed(FileId(segment.file));
                 let mut index = unsealed.index.borrow_mut();
                 let now = time::now();
+                records.iter().for_each(|record| prefetch(record.ledger()));
                 if records.iter().any(|record| record.need() == Need::Data) {
                     self.headway.note_appends(blocks, now);
                 }

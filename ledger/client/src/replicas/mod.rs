@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use geminga_bookie::{AddClass, AddError, Entry, LedgerId, Unknown};
 use geminga_coord::Revision;
-use geminga_shard::time;
+use geminga_shard::{time, touch};
 
 use self::member::{Member, News};
 use self::upkeep::{Change, Upkeep};
@@ -94,6 +94,7 @@ impl Replicas {
     /// Sends `entry`, which follows the one sent before, to its write set.
     pub fn send(&mut self, entry: &Entry) -> Result<(), LedgerError> {
         self.check()?;
+        touch(&self.members[..]);
         for position in self.record.quorum.write_set(entry.header.entry.0) {
             if let Err(error) = self.members[position].add(entry) {
                 self.lose(position, error);
@@ -189,6 +190,7 @@ impl Replicas {
     }
 
     fn poll_members(&mut self, cx: &mut Context<'_>) {
+        touch(&self.members[..]);
         for position in 0..self.members.len() {
             while let Poll::Ready(news) = self.members[position].poll(cx) {
                 let outcome = match news {

@@ -16,8 +16,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use geminga_shard::planted;
 use geminga_shard::sync::Notify;
+use geminga_shard::{planted, touch};
 
 use self::acks::{AckSet, Acks};
 use self::flush::CursorLedger;
@@ -244,6 +244,8 @@ impl Cursor {
     }
 
     pub fn first_unacked(&self) -> Offset {
+        touch(&*self.state);
+        touch(&*self.log);
         Offset(self.state.borrow().acks.first_unacked())
     }
 

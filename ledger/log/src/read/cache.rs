@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
 use geminga_bookie::Entry;
-use geminga_shard::{Budget, Charge};
+use geminga_shard::{Budget, Charge, touch};
 
 /// What a run costs in the two collections that hold it.
 const RUN_OVERHEAD_BYTES: usize = 96;
@@ -106,6 +106,8 @@ impl Tail {
             state.first = offset;
         }
         state.entries.push_back(entry);
+        touch(self);
+        touch(state.entries.as_slices().0);
     }
 
     /// Makes the entries below `end` readable. Those that this confirms hold `bytes` of payload.
@@ -122,6 +124,9 @@ impl Tail {
         cache.runs.borrow_mut().insert(key, Rc::downgrade(self));
         state.runs.push_back(Run { key, end, bytes });
         state.recharge();
+        touch(&**self);
+        touch(state.entries.as_slices().0);
+        touch(state.runs.as_slices().0);
     }
 
     pub fn get(&self, offset: u64) -> Option<Entry> {
@@ -151,6 +156,10 @@ impl Tail {
         while let Some(run) = state.runs.pop_front_if(|run| run.end <= offset) {
             cache.runs.borrow_mut().remove(&run.key);
             cache.bytes.set(cache.bytes.get() - run.bytes);
+        }
+        if state.runs.is_empty() {
+            // Starts the ring again, where the trail expects it.
+            state.runs.clear();
         }
     }
 

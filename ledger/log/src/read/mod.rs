@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use geminga_bookie::Entry;
+use geminga_shard::touch;
 
 pub(crate) use self::allowance::Allowance;
 pub(crate) use self::cache::{Cache, Tail};
@@ -56,6 +57,7 @@ impl LogReader {
     }
 
     fn poll_load(&mut self, cx: &mut Context<'_>) -> Poll<Result<Entry, LogError>> {
+        touch(&*self.window);
         if let Some(entry) = self.log.tail.get(self.next) {
             self.window.clear();
             return Poll::Ready(Ok(entry));
