@@ -1,6 +1,8 @@
 //! Mailboxes, budgets, buffers and signals, on real threads where they cross them.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Wake, Waker};
@@ -11,7 +13,7 @@ use futures::executor::block_on as wait;
 use futures::future::join_all;
 use geminga_shard::mailbox::{self, Closed, TrySendError};
 use geminga_shard::sync::{Notify, Stop};
-use geminga_shard::{Budget, BufferPool, ShardId};
+use geminga_shard::{Budget, BufferPool, ShardId, block_on, spawn, yield_now};
 
 use crate::support::start_shards;
 
@@ -190,4 +192,34 @@ fn a_stop_wakes_those_that_still_wait() {
     stop.stop();
     assert_eq!(wakes.0.load(Ordering::Relaxed), 1);
     assert!(staying.now_or_never().is_some());
+}
+
+#[test]
+fn waiters_that_are_handed_over_to_run_next_however_long_the_queue() {
+    const PAIRS: usize = 20;
+    let test = async {
+        let (start, order) = (Stop::new(), Rc::new(RefCell::new(Vec::new())));
+        let mut tasks = Vec::new();
+        for pair in 0..PAIRS {
+            let turn = Rc::new(Notify::new());
+            let (start, ran, next) = (start.clone(), order.clone(), turn.clone());
+            tasks.push(spawn(async move {
+                start.wait().await;
+                ran.borrow_mut().push(2 * pair);
+                next.hand_over();
+            }));
+            let ran = order.clone();
+            tasks.push(spawn(async move {
+                turn.wait_until(|| ran.borrow().contains(&(2 * pair))).await;
+                ran.borrow_mut().push(2 * pair + 1);
+            }));
+        }
+        yield_now().await;
+        start.stop();
+        join_all(tasks).await;
+        order.take()
+    };
+    let order = block_on(test).unwrap();
+    assert_eq!(order.len(), 2 * PAIRS);
+    assert!(order.chunks(2).all(|it| it[1] == it[0] + 1), "{order:?}");
 }
