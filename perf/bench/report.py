@@ -14,7 +14,8 @@ from .results import Case, Measure, Results, Run, percentile
 TITLE = "Geminga beside its peers"
 INTRODUCTION = (
     "Every system syncs before it acknowledges, and every run checks that all its messages arrived. "
-    "Figures are medians of alternating runs. Flat out, latency is mostly time spent queueing."
+    "Figures are medians of alternating runs. Flat out, latency is mostly time spent queueing. "
+    "Kafka's tool gives it in whole milliseconds."
 )
 STYLE = """
 body { font: 15px/1.45 sans-serif; max-width: 78em; margin: 2em auto; padding: 0 1em; color: #111; background: white }
@@ -45,7 +46,7 @@ def throughput_row(results: Results, case: Case, system: str) -> list[str]:
         *(str(case), system, number(median(Run.rate))),
         f"{min(rates):,.0f} to {max(rates):,.0f} ({len(rates)})",
         number(median(Run.rate) * results.workloads[case.workload].size / 1e6),
-        number(median(Run.per_cpu_second)),
+        number(median(Run.per_cpu_second)) if results.has_one_load(case) else "",
         f"{median(lambda run: run.server_cpu_seconds / run.seconds):.0%}",
         f"{median(lambda run: run.load_busy):.0%}",
         f"{median(lambda run: run.compiling):.0%}",
@@ -59,8 +60,15 @@ def latency_row(results: Results, case: Case, system: str) -> list[str]:
         for stage in ("publish", "end_to_end")
         for key in ("p50_us", "p99_us", "p99_9_us")
     ]
-    cells = (number(results.median(case, system, each)) for each in [Run.rate, *measures])
-    return [str(case), system, *cells]
+    rate = results.workloads[case.workload].rate or results.median(case, system, Run.rate)
+    cells = (number(results.median(case, system, each)) for each in measures)
+    return [str(case), system, number(rate), *cells]
+
+
+def pacing(results: Results, case: Case) -> str:
+    if case.half_rate:
+        return "at half of Pulsar's rate"
+    return "flat out" if results.has_one_load(case) else "beside a draining backlog"
 
 
 def tables(results: Results) -> Iterator[Table]:
@@ -73,8 +81,8 @@ def tables(results: Results) -> Iterator[Table]:
         "Flat out", [*headings, "Server CPU", "Load CPU", "Compiling", "Resident MiB"], rows
     )
     tails = [f"{stage} {p}" for stage in ("Publish", "End to end") for p in ("p50", "p99", "p99.9")]
-    for title, half_rate in [("at half of Pulsar's rate", True), ("flat out", False)]:
-        rows = [latency_row(results, *pair) for pair in pairs if pair[0].half_rate == half_rate]
+    for title in sorted({pacing(results, case) for case in results.cases()}):
+        rows = [latency_row(results, *pair) for pair in pairs if pacing(results, pair[0]) == title]
         yield Table(f"Latency in µs, {title}", [*headings[:3], *tails], rows)
     rows = [[name, number(statistics.median(mib))] for name, mib in results.idle_mib.items() if mib]
     yield Table("Idle and empty", ["System", "Resident MiB"], rows)
@@ -106,17 +114,19 @@ def median_curves(results: Results, case: Case, stage: str) -> dict[str, plots.C
 
 def drawings(results: Results) -> Iterator[tuple[str, str]]:
     """File names, with their SVG."""
-    if flat_out := [case for case in results.cases() if not case.half_rate]:
-        for file, title, measure in [
-            ("throughput.svg", "Messages a second", Run.rate),
-            ("efficiency.svg", "Messages a server CPU-second", Run.per_cpu_second),
-        ]:
+    flat_out = [case for case in results.cases() if not case.half_rate]
+    alone = [case for case in flat_out if results.has_one_load(case)]
+    for file, title, measure, cases in [
+        ("throughput.svg", "Messages a second", Run.rate, flat_out),
+        ("efficiency.svg", "Messages a server CPU-second", Run.per_cpu_second, alone),
+    ]:
+        if cases:
             groups = {
                 str(case): {
                     system: results.median(case, system, measure) or 0
                     for system in results.systems(case)
                 }
-                for case in flat_out
+                for case in cases
             }
             yield file, plots.bars(title, groups)
     for case in results.cases():

@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,17 @@ class Results:
     def median(self, case: Case, system: str, measure: Measure) -> float | None:
         values = [value for run in self.of(case, system) if (value := measure(run)) is not None]
         return statistics.median(values) if values else None
+
+    def half_rate(self, case: Case) -> int | None:
+        """Fixed by the case's first run, since a resumed comparison may move Pulsar's median."""
+        if earlier := [run for run in self.runs if run.case == case]:
+            return earlier[0].target_rate
+        top = self.median(replace(case, half_rate=False), "pulsar", Run.rate)
+        return None if top is None else max(1, round(top / 2))
+
+    def has_one_load(self, case: Case) -> bool:
+        """With another beside it, whose cost grows with the run's length, CPU time is unfair."""
+        return not self.workloads[case.workload].backlog
 
     def save(self, directory: Path) -> None:
         partial = directory / f"{FILE}.new"

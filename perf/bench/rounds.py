@@ -33,6 +33,7 @@ class Comparison:
     def run(self, workloads: Sequence[Workload], parts: Sequence[str]) -> None:
         # Those that need the same servers come together, since a JVM is slow to warm up.
         kind = None
+        self.results.failures["the rest"] = "it was interrupted; --resume finishes it"
         try:
             if "idle" in parts:
                 self.measure_idle()
@@ -41,6 +42,7 @@ class Comparison:
                     self.stop()
                 for case in cases(workload, parts, "pulsar" in self.systems):
                     self.alternate(workload, case)
+            del self.results.failures["the rest"]
         finally:
             self.stop()
 
@@ -71,13 +73,12 @@ class Comparison:
     def alternate(self, workload: Workload, case: Case) -> None:
         pace = replace(self.pace, java_client=case.java_client)
         if case.half_rate:
-            top = self.results.median(replace(case, half_rate=False), "pulsar", Run.rate)
+            pace = replace(pace, rate=self.results.half_rate(case))
             with self.attempt(str(case)):
-                if top is None:
+                if pace.rate is None:
                     raise MeasurementError("Pulsar's top rate is not known")
-            if top is None:
+            if pace.rate is None:
                 return
-            pace = replace(pace, rate=max(1, round(top / 2)))
         names = self.entrants(workload, case)
         for number in range(self.rounds):
             # The order turns, so that none always follows the same one.

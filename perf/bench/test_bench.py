@@ -6,6 +6,7 @@ import unittest
 from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock, patch
 from xml.etree import ElementTree
 
 from . import report, verdicts, workload
@@ -14,8 +15,9 @@ from .figure import Figure, medians
 from .jvm import Line
 from .process import MeasurementError
 from .results import Case, Results, Run
+from .rounds import Comparison
 from .systems import kafka
-from .traffic import from_report
+from .traffic import Pace, from_report
 from .usage import Sample, Usage
 from .workload import Workload
 
@@ -90,6 +92,14 @@ class Verdicts(unittest.TestCase):
             self.missed(*runs), ["plain, half of Pulsar's rate: publish p99.9 µs pulsar"]
         )
 
+    def test_a_drain_is_not_judged_by_the_cpu_time_that_it_shares(self) -> None:
+        results = results_of(run(Case("plain"), "geminga", 9), run(Case("plain"), "pulsar", 8))
+        results.workloads["plain"] = Workload("plain", "", 1024, backlog=1 << 20, rate=77)
+        self.assertEqual([figure.unit for figure in verdicts.figures(results)], ["/s"])
+        [table] = (each for each in report.tables(results) if each.title.startswith("Latency"))
+        self.assertEqual(table.title, "Latency in µs, beside a draining backlog")
+        self.assertEqual(table.rows[0][:3], ["plain", "geminga", "77"])
+
     def test_each_side_of_a_figure_has_its_own_median(self) -> None:
         sides = iter([(1, 60), (2, 40), (9, 50)])
         self.enterContext(redirect_stderr(io.StringIO()))
@@ -117,6 +127,21 @@ class Reports(WithDirectory):
         self.assertEqual(continued(Results.read(self.directory), results), results)
         rebuilt = replace(results, versions={"geminga": "2"})
         self.assertRaisesRegex(MeasurementError, "geminga was 1", continued, results, rebuilt)
+
+    def test_a_resumed_case_keeps_its_rate(self) -> None:
+        case, results = Case("plain", half_rate=True), results_of(run(Case("plain"), "pulsar", 100))
+        self.assertEqual(results.half_rate(case), 50)
+        results.runs.append(replace(run(case, "pulsar", 40), target_rate=40))
+        self.assertEqual(results.half_rate(case), 40)
+
+    def test_an_interrupted_comparison_does_not_pass(self) -> None:
+        results = results_of()
+        comparison = Comparison(Mock(), {}, results, Mock(), 1, Pace(1, 1))
+        with patch.object(comparison, "measure_idle", side_effect=KeyboardInterrupt):
+            self.assertRaises(KeyboardInterrupt, comparison.run, [], ["idle"])
+        self.assertIn("--resume", results.failures["the rest"])
+        comparison.run([], ["idle"])
+        self.assertEqual(results.failures, {})
 
     def test_users_text_stays_text(self) -> None:
         text = "<script>|&\n</svg>"

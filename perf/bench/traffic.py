@@ -24,7 +24,7 @@ class Pace:
 
     @property
     def warm_up_seconds(self) -> int:
-        """None flat out, where `rate` would leave out much that was in flight at its end."""
+        """Flat out there is none: `Traffic.rate` would leave out what was in flight at its end."""
         return FIXED_RATE_WARM_UP_SECONDS if self.rate else 0
 
     def messages_max(self, workload: Workload) -> int:

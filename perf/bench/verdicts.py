@@ -34,6 +34,8 @@ def throughput(results: Results) -> Iterator[Figure]:
 
 def efficiency(results: Results) -> Iterator[Figure]:
     for case in (case for case in results.cases() if not case.half_rate):
+        if not results.has_one_load(case):
+            continue
         is_batched = results.workloads[case.workload].batch_bytes is not None
         ratio = CPU_RATIO_BATCHED if is_batched else CPU_RATIO_UNBATCHED
         measure = Run.per_cpu_second

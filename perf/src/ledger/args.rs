@@ -47,7 +47,7 @@ pub struct Args {
     /// Entries a second, over all ledgers [default: flat out]
     #[arg(long, value_name = "N")]
     pub rate: Option<NonZeroU32>,
-    /// Write for this long first, without counting it
+    /// Write for this long first, without measuring
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = span_or_zero)]
     pub warm_up: Duration,
     /// Then write for this long

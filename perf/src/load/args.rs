@@ -130,7 +130,7 @@ pub struct Args {
     )]
     pub consumers: NonZeroU32,
 
-    /// Publish for this long first, without counting it
+    /// Publish for this long first, without measuring
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time, help_heading = "Length (the first limit reached ends the run)")]
     pub warm_up: Duration,
     /// Stop after this long [default: 10s if publishing with no other limit]
