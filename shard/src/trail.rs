@@ -57,7 +57,8 @@ fn fetch_line(address: usize) {
 
 /// The steps of the trail that is being laid.
 struct Laying {
-    /// `STEPS_MAX` while none is.
+    is_on: Cell<bool>,
+    /// `STEPS_MAX` while none is, so that `touch` has one thing to check.
     count: Cell<usize>,
     steps: [Cell<Step>; STEPS_MAX],
 }
@@ -65,6 +66,7 @@ struct Laying {
 thread_local! {
     static LAYING: Laying = const {
         Laying {
+            is_on: Cell::new(false),
             count: Cell::new(STEPS_MAX),
             steps: [const { Cell::new(Step(0)) }; STEPS_MAX],
         }
@@ -126,12 +128,13 @@ impl<const N: usize> Trail<N> {
         }
         LAYING.with(|laying| {
             // Within another trail's work, the steps are that one's.
-            if laying.count.get() < STEPS_MAX {
+            if laying.is_on.replace(true) {
                 return work();
             }
             self.uses_left.set(USES_MAX);
             laying.count.set(0);
             let done = work();
+            laying.is_on.set(false);
             let laid = &laying.steps[..laying.count.replace(STEPS_MAX)];
             for (index, step) in self.steps.iter().enumerate() {
                 step.set(laid.get(index).map(Cell::get).unwrap_or_default());
@@ -191,8 +194,10 @@ mod tests {
         let (outer, inner) = (Trail::<3>::default(), Trail::<3>::default());
         outer.follow(|| {
             touch(&THINGS[1]);
-            visit(&inner, [2]);
+            visit(&inner, 2..50);
+            // The outer one is full by now.
+            visit(&inner, [0]);
         });
-        assert_eq!((visited(&outer), visited(&inner)), (vec![1, 2], vec![]));
+        assert_eq!((visited(&outer), visited(&inner)), (vec![1, 2, 3], vec![]));
     }
 }

@@ -33,6 +33,9 @@ const LONG_QUEUE: usize = 8;
 /// Tasks that are handed over to run as part of the one before, up to this many.
 const HEIRS_MAX: usize = 3;
 
+/// Tasks with higher keys have none, which keeps a shard's trails within 20 MiB.
+const TRAILS_MAX: usize = 1 << 16;
+
 /// Five cache lines, with its count of uses.
 type TaskTrail = Trail<39>;
 
@@ -309,13 +312,13 @@ impl Scheduler {
     #[inline]
     fn run_foreground(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
         let keys = self.foreground.borrow();
-        if keys.len() < LONG_QUEUE {
+        if keys.len() < LONG_QUEUE || keys[0] >= TRAILS_MAX {
             drop(keys);
             return self.run_next(&self.foreground, poll);
         }
         let (key, mut trails) = (keys[0], self.trails.borrow_mut());
         if key >= trails.len() {
-            trails.resize_with(key + 1, Trail::default);
+            trails.resize_with((key + 1).next_power_of_two(), Trail::default);
         }
         trails.get(keys[2]).inspect(|trail| prefetch(*trail));
         trails.get(keys[1]).inspect(|trail| trail.fetch());

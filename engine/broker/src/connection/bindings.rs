@@ -1,11 +1,9 @@
 //! What a connection's producer ids, or its consumer ids, stand for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use crate::topic::Topic;
-
-const CROWD: usize = 64;
 use crate::{BrokerError, TopicName};
 
 /// Producers, and also consumers, on one connection and shard. A client that uses every topic of
@@ -34,6 +32,7 @@ pub(super) enum Opening<T> {
 }
 
 pub(super) struct Bindings<T> {
+    /// Clients choose the ids, so the hash is seeded at random, and its order must never show.
     bound: HashMap<u64, Binding<T>>,
     attempts: u64,
 }
@@ -54,6 +53,7 @@ impl<T: Attachment> Bindings<T> {
 
     /// Whether they are too many for their state to stay in the processor's cache.
     pub fn is_crowded(&self) -> bool {
+        const CROWD: usize = 64;
         self.bound.len() >= CROWD
     }
 
@@ -117,7 +117,7 @@ impl<T: Attachment> Bindings<T> {
 
     /// In the order of their ids.
     pub fn drain(&mut self) -> impl Iterator<Item = Rc<T>> + use<T> {
-        std::collections::BTreeMap::from_iter(std::mem::take(&mut self.bound))
+        BTreeMap::from_iter(std::mem::take(&mut self.bound))
             .into_values()
             .filter_map(|binding| binding.value)
     }

@@ -334,7 +334,7 @@ impl Topic {
         self.log.cache_from(self.needed_from());
     }
 
-    /// Frees what has been delivered while its buffer is still in the processor's cache. With several
+    /// Frees what is no longer needed while its buffer is still in the processor's cache. With several
     /// subscriptions, asking all after each one's turn would cost more than it saves.
     pub fn note_delivery(&self) {
         if self.subscriptions.borrow().len() == 1 {
