@@ -1,6 +1,7 @@
 //! `geminga perf`: a probe of what a disk can do, load generators for any Pulsar broker and for
 //! our bookies, and the quorum tuner.
 
+mod alarm;
 mod disk;
 mod fleet;
 mod interrupt;
@@ -62,12 +63,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let result = match args.tool {
         Tool::Disk(disk) => disk::run(disk, &shards).and_then(|report| print(&report, args.json)),
         Tool::Fleet(fleet) => fleet::run(fleet, &shards).and_then(|it| print(&it, args.json)),
-        Tool::Run(load) => load::run(*load, &shards, !args.cpus.is_empty()).and_then(|report| {
+        Tool::Run(load) => load::run(*load, &shards).and_then(|report| {
             print(&report, args.json)?;
             report.into_result()
         }),
-        Tool::Ledger(ledger) => ledger::run(*ledger, &shards, !args.cpus.is_empty(), args.json),
-        Tool::Quorum(quorum) => quorum::run(*quorum, &shards, !args.cpus.is_empty(), args.json),
+        Tool::Ledger(ledger) => ledger::run(*ledger, &shards, args.json),
+        Tool::Quorum(quorum) => quorum::run(*quorum, &shards, args.json),
     };
     shards.join();
     result

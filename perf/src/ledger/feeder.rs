@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use futures::FutureExt;
 use geminga_bookie::LedgerId;
 use geminga_ledger_client::{Ledgers, Writer};
-use geminga_shard::time::{self, Instant, Sleep};
+use geminga_shard::time::{self, Instant};
 use geminga_shard::{BufferPool, yield_now};
 
 use super::Args;
 use super::report::Tally;
+use crate::alarm::Alarm;
 
 /// Entries are stamped once a turn and written after it, so a turn must be short.
 const TURN_BYTES_MAX: usize = 256 << 10;
@@ -32,8 +32,6 @@ pub struct Load<'a> {
     pub started: Instant,
     /// What the disks allow each ledger, warm-up included.
     pub entries_max: u64,
-    /// How long before an entry is due to stop sleeping and spin, since timers are late.
-    pub spin: Duration,
     pub tally: &'a RefCell<Tally>,
 }
 
@@ -47,7 +45,7 @@ struct Feeder<'a> {
     confirmed: u64,
     /// When each unconfirmed entry was due.
     unconfirmed: VecDeque<Duration>,
-    timer: Option<Sleep>,
+    alarm: Alarm,
 }
 
 impl Load<'_> {
@@ -63,7 +61,7 @@ impl Load<'_> {
             quota: self.args.entries.map_or(u64::MAX, |it| share(it.get())),
             confirmed: 0,
             unconfirmed: VecDeque::new(),
-            timer: None,
+            alarm: Alarm::default(),
         };
         while poll_fn(|cx| feeder.poll_turn(cx)).await? {
             yield_now().await;
@@ -115,7 +113,7 @@ impl Feeder<'_> {
                 return Poll::Pending;
             }
             if due > now {
-                ready!(self.poll_nearly(cx, due));
+                ready!(self.alarm.poll_until(cx, self.load.started + due));
                 break;
             }
             if now - due > LATENESS_MAX {
@@ -145,12 +143,5 @@ impl Feeder<'_> {
         let (args, sent) = (self.load.args, self.writer.sent().entries);
         let turn = sent * u64::from(args.ledgers) + self.place;
         Some(Duration::from_secs(turn) / args.rate?.get())
-    }
-
-    fn poll_nearly(&mut self, cx: &mut Context<'_>, due: Duration) -> Poll<()> {
-        let wake = self.load.started + due.saturating_sub(self.load.spin);
-        self.timer.take_if(|timer| timer.deadline() != wake);
-        let timer = self.timer.get_or_insert_with(|| time::sleep_until(wake));
-        timer.poll_unpin(cx)
     }
 }

@@ -9,7 +9,6 @@ mod scratch;
 use std::cell::RefCell;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::executor::block_on;
@@ -27,9 +26,6 @@ use self::report::{Report, Swept, Tally};
 use self::scratch::Scratch;
 use crate::{interrupt, noise, on_first_shard, print, stored_bytes};
 
-/// How late a timer can be.
-const SPIN: Duration = Duration::from_micros(200);
-
 /// A run ends early once it could have filled this part of the fullest bookie's free space.
 const FREE_SPACE_DIVISOR: u64 = 4;
 
@@ -43,13 +39,11 @@ struct Run {
     scratch: Scratch,
     /// What the disks allow each ledger, warm-up included.
     entries_max: u64,
-    /// Whether the CPUs are its own to spin on.
-    dedicated: bool,
     /// Given on Ctrl-C, or once any CPU has failed.
     abort: Stop,
 }
 
-pub fn run(args: Args, shards: &Shards, dedicated: bool, json: bool) -> Result<()> {
+pub fn run(args: Args, shards: &Shards, json: bool) -> Result<()> {
     let (quorum, args) = (args.validate()?, Arc::new(args));
     let joining = args.clone();
     let (cluster, _etcd, swept) = on_first_shard(shards, async move || {
@@ -78,7 +72,6 @@ pub fn run(args: Args, shards: &Shards, dedicated: bool, json: bool) -> Result<(
         args,
         quorum,
         cluster,
-        dedicated,
     });
     let count = shards.count().min(run.args.ledgers as usize);
     let tallies = block_on(join_all((0..count).map(|index| {
@@ -147,7 +140,6 @@ impl Run {
             args: &self.args,
             payload: noise(self.args.size.0 as usize).into(),
             started: time::now(),
-            spin: if self.dedicated { SPIN } else { Duration::ZERO },
             tally,
         };
         let writing = writers.into_iter().map(|(it, place)| load.write(it, place));

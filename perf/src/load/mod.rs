@@ -36,8 +36,6 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// What all the workers of one run share.
 struct Run {
     args: Args,
-    /// The workers have their CPUs to themselves, so they may spin to send on time.
-    dedicated: bool,
     /// Ends the run early: on Ctrl-C, or once any worker has failed.
     abort: Stop,
     cues: Cues,
@@ -47,10 +45,9 @@ struct Run {
 }
 
 impl Run {
-    fn new(args: Args, dedicated: bool) -> Arc<Self> {
+    fn new(args: Args) -> Arc<Self> {
         Arc::new(Self {
             args,
-            dedicated,
             abort: Stop::new(),
             cues: Cues::default(),
             confirmed: AtomicU64::new(0),
@@ -67,10 +64,10 @@ impl Run {
     }
 }
 
-pub fn run(args: Args, shards: &Shards, dedicated: bool) -> anyhow::Result<Report> {
+pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
     args.validate()?;
     topics::create(&args)?;
-    let run = Run::new(args, dedicated);
+    let run = Run::new(args);
     let partitions = futures::executor::block_on(shards.spawn_on(ShardId(0), {
         let run = run.clone();
         move || async move { topics::partitions(&run.args).await }

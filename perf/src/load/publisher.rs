@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::fmt::Write;
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
@@ -11,18 +10,15 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use geminga_netproto::client::{ClientError, Outgoing, Producer};
-use geminga_shard::time::{self, Sleep};
 use geminga_shard::yield_now;
 
 use super::Args;
 use super::window::Window;
 use super::worker::Worker;
+use crate::alarm::Alarm;
 
 /// Sends are stamped once a turn and written after it, so a turn must be short.
 const TURN_BYTES_MAX: u64 = 256 << 10;
-
-/// A timer can be this late, which would count as latency. The last stretch is spun instead.
-const SPIN: Duration = Duration::from_micros(200);
 
 /// The entry that every producer sends, built once: only its metadata differs between sends.
 pub fn template(args: &Args) -> Outgoing {
@@ -45,7 +41,7 @@ pub struct Publisher {
     quota: u64,
     /// When each unconfirmed send was due, and how many messages it holds.
     unconfirmed: VecDeque<(Duration, u64)>,
-    timer: Option<Sleep>,
+    alarm: Alarm,
 }
 
 enum Turn {
@@ -71,7 +67,7 @@ impl Publisher {
             count,
             sent: 0,
             unconfirmed: VecDeque::new(),
-            timer: None,
+            alarm: Alarm::default(),
         }
     }
 
@@ -110,7 +106,7 @@ impl Publisher {
                 return Poll::Pending;
             }
             if due > now {
-                ready!(self.poll_nearly(cx, now, due));
+                ready!(self.alarm.poll_until(cx, self.worker.instant(due)));
                 break;
             }
             self.send(window, due)?;
@@ -146,25 +142,6 @@ impl Publisher {
         let rate = args.rate?.get();
         let place = self.sent * self.count + self.index * args.entry_messages();
         Some(Duration::from_secs_f64(place as f64 / rate as f64))
-    }
-
-    /// Ready once `due` is close enough to spin for.
-    fn poll_nearly(&mut self, cx: &mut Context<'_>, now: Duration, due: Duration) -> Poll<()> {
-        let wake = due.saturating_sub(if self.worker.run.dedicated {
-            SPIN
-        } else {
-            Duration::ZERO
-        });
-        if wake <= now {
-            return Poll::Ready(());
-        }
-        let deadline = self.worker.instant(wake);
-        self.timer.take_if(|timer| timer.deadline() != deadline);
-        Pin::new(
-            self.timer
-                .get_or_insert_with(|| time::sleep_until(deadline)),
-        )
-        .poll(cx)
     }
 
     fn send(&mut self, window: Window, due: Duration) -> Result<(), ClientError> {

@@ -155,7 +155,7 @@ impl Broker {
     }
 
     async fn run(&self, flags: &str) -> Report {
-        let run = Run::new(parse(&format!("--url {} {flags}", self.url)), false);
+        let run = Run::new(parse(&format!("--url {} {flags}", self.url)));
         let tally = worker::work(run.clone(), ["t".to_owned()].into(), 0, 1).await;
         Report::new(&run, 1, tally)
     }
@@ -211,7 +211,7 @@ fn cues_begin_and_end_the_measurement() {
     sim::run(1, async {
         let broker = Broker::start(Fault::None);
         let flags = format!("--url {} --cued --rate 10", broker.url);
-        let run = Run::new(parse(&flags), false);
+        let run = Run::new(parse(&flags));
         let working = spawn(worker::work(run.clone(), ["t".to_owned()].into(), 0, 1));
         time::sleep(Duration::from_secs(20)).await;
         run.cues.begin();

@@ -32,7 +32,6 @@ pub struct Bench<'a> {
     pub args: &'a Args,
     pub admin: &'a Admin,
     pub shards: &'a Shards,
-    pub dedicated: bool,
     pub interrupt: Stop,
     pub tenant: String,
     /// Those that were writable at the start.
@@ -155,7 +154,7 @@ impl Bench<'_> {
         }
         let load = Load::plan(self.args, words)?;
         let entry_payload = load.entry_messages() * self.args.size.0;
-        let report = load::run(load, self.shards, self.dedicated)?;
+        let report = load::run(load, self.shards)?;
         if let Some(failure) = report.failure {
             bail!(failure);
         }

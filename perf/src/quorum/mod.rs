@@ -55,7 +55,7 @@ impl Trial {
     }
 }
 
-pub fn run(args: Args, shards: &Shards, dedicated: bool, json: bool) -> Result<()> {
+pub fn run(args: Args, shards: &Shards, json: bool) -> Result<()> {
     ensure!(args.size.0 > 0, "--size must be above zero");
     Load::plan(&args, Vec::new())?;
     let admin = Admin::new(&args.admin_url)?;
@@ -76,7 +76,6 @@ pub fn run(args: Args, shards: &Shards, dedicated: bool, json: bool) -> Result<(
         args: &args,
         admin: &admin,
         shards,
-        dedicated,
         interrupt: interrupt::watch()?,
         tenant: format!("{TENANT_PREFIX}{:016x}", random::u64()),
         bookies: roll.writable().map(|it| it.id.clone()).collect(),
