@@ -20,10 +20,10 @@ use std::time::Duration;
 use futures::future::{Either, select};
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, spawn};
-use quinn::{ClientConfig, Endpoint, Incoming, ServerConfig, TransportConfig};
+use quinn::{ClientConfig, Endpoint, Incoming, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 
 pub use credentials::{Credentials, CredentialsError};
-use runtime::Socket;
+use runtime::{DATAGRAM_BYTES_MAX, Socket};
 use stream::{Stream, explain};
 
 use super::handshake::Answer;
@@ -42,6 +42,10 @@ const KEEP_ALIVE: Duration = Duration::from_millis(500);
 /// QUIC's default suits the internet, and would wait a second to resend a lost first packet.
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(20);
 
+/// A burst of losses can look like a path that drops large datagrams. QUIC's default would then keep
+/// to small ones for a minute.
+const LARGE_DATAGRAMS_RETRY: Duration = Duration::from_secs(1);
+
 /// What is kept of a connection that waits for its handshake to start: a few packets.
 const WAITING_BYTES_MAX: u64 = 16 << 10;
 
@@ -55,8 +59,13 @@ pub struct Quic {
 }
 
 fn limits(streams_from_peer: u8) -> Arc<TransportConfig> {
+    let mut probing = MtuDiscoveryConfig::default();
+    probing
+        .upper_bound(DATAGRAM_BYTES_MAX)
+        .black_hole_cooldown(LARGE_DATAGRAMS_RETRY);
     let mut limits = TransportConfig::default();
     limits
+        .mtu_discovery_config(Some(probing))
         .max_concurrent_bidi_streams(streams_from_peer.into())
         .max_concurrent_uni_streams(0u8.into())
         .datagram_receive_buffer_size(None)

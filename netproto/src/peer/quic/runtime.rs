@@ -18,6 +18,10 @@ use quinn::{AsyncTimer, AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, 
 /// it. Looking again after this long keeps the card busy.
 const FULL_RETRY: Duration = Duration::from_micros(100);
 
+/// Most of QUIC's cost is for each datagram, so it probes for a network with jumbo frames. quinn hands
+/// the kernel up to ten at once, and they must fit in one UDP payload.
+pub(super) const DATAGRAM_BYTES_MAX: u16 = 6500;
+
 /// A socket that may still move to the shard that will run it.
 pub(super) struct Socket {
     udp: UdpSocket,
@@ -43,7 +47,11 @@ impl Socket {
     /// Starts an endpoint on this shard. It ends with its last handle and its last connection.
     pub(super) fn into_endpoint(self, server: Option<ServerConfig>) -> Endpoint {
         let (socket, runtime) = (Arc::new(self), Arc::new(ShardRuntime));
-        Endpoint::new_with_abstract_socket(EndpointConfig::default(), server, socket, runtime)
+        let mut config = EndpointConfig::default();
+        config
+            .max_udp_payload_size(DATAGRAM_BYTES_MAX)
+            .expect("QUIC allows that size");
+        Endpoint::new_with_abstract_socket(config, server, socket, runtime)
             .expect("it fails only if the socket cannot tell its address")
     }
 }
@@ -81,8 +89,10 @@ impl AsyncUdpSocket for Socket {
         self.offloads.max_gso_segments()
     }
 
+    /// It only sizes quinn's buffers, and the kernel joins datagrams up to 64 KiB.
     fn max_receive_segments(&self) -> usize {
-        self.offloads.gro_segments()
+        let joined_max = u16::MAX.div_ceil(DATAGRAM_BYTES_MAX);
+        self.offloads.gro_segments().min(joined_max.into())
     }
 
     fn may_fragment(&self) -> bool {
