@@ -15,7 +15,7 @@ pub struct Config {
     /// and cannot do without it gives up after three times as long.
     pub add_timeout: Duration,
     /// How many more bytes may wait for one member of an ensemble than for its fastest, before
-    /// the writer stops sending to it.
+    /// the writer stops sending to it. From half as many, it slows down for that member.
     pub lag_bytes_max: usize,
 }
 

@@ -9,6 +9,7 @@
 //! With only one bookie nothing can be mended, so no entry is kept and no timer is set.
 
 mod member;
+mod patience;
 mod upkeep;
 
 use std::collections::VecDeque;
@@ -16,7 +17,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use geminga_bookie::{AddClass, AddError, Entry, LedgerId, Unknown};
+use geminga_bookie::{AddClass, AddError, Entry, LedgerId};
 use geminga_coord::Revision;
 use geminga_shard::{time, touch};
 
@@ -98,14 +99,13 @@ impl Replicas {
         for position in self.record.quorum.write_set(entry.header.entry.0) {
             if let Err(error) = self.members[position].add(entry) {
                 self.lose(position, error);
-            } else if self.upkeep.is_some() && self.is_too_slow(position) {
-                self.ledgers.0.counters.count(Event::MemberTooSlow);
-                let why = Unknown("it has fallen too far behind".to_owned());
-                self.lose(position, why.into());
+            } else if self.upkeep.is_some() {
+                self.judge_lag(position);
             }
         }
         if let Some(upkeep) = &mut self.upkeep {
             upkeep.start_clock();
+            upkeep.patience.note_sent(entry.header.entry.0);
             self.unconfirmed.push_back(entry.clone());
         }
         self.check()
@@ -114,6 +114,7 @@ impl Replicas {
     /// The number of confirmed entries, whenever it has grown.
     pub fn poll_confirmed(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, LedgerError>> {
         self.poll_members(cx);
+        self.poll_patience(cx);
         while self.upkeep.is_some() && self.poll_upkeep(cx).is_ready() {
             self.poll_members(cx);
         }
@@ -122,6 +123,10 @@ impl Replicas {
             let confirmed = self.record.quorum.confirmed_entries(stored_below);
             if confirmed > self.confirmed {
                 if let Some(upkeep) = &mut self.upkeep {
+                    upkeep.patience.note_quorum(confirmed);
+                    if upkeep.patience.is_waiting() && self.failure.is_none() {
+                        return Poll::Pending;
+                    }
                     upkeep.note_progress();
                     self.unconfirmed
                         .drain(..(confirmed - self.confirmed) as usize);
@@ -172,21 +177,6 @@ impl Replicas {
         let lacked = self.members[position].stored_below..self.confirmed;
         let quorum = self.record.quorum;
         (lacked.take(quorum.members())).any(|entry| quorum.holds(position, entry))
-    }
-
-    /// A member that the quorum needs slows the writer instead, whose caller bounds what it sends.
-    fn is_too_slow(&self, position: usize) -> bool {
-        let lag_max = self.ledgers.0.config.lag_bytes_max;
-        let backlog = self.members[position].backlog_bytes().unwrap_or(0);
-        let lag = || {
-            let least = self.members.iter().filter_map(Member::backlog_bytes).min();
-            backlog - least.unwrap_or(0)
-        };
-        let others = |other: usize| other != position && self.members[other].is_open();
-        backlog > lag_max
-            && lag() > lag_max
-            && self.is_behind(position)
-            && self.record.quorum.is_writable(others)
     }
 
     fn poll_members(&mut self, cx: &mut Context<'_>) {

@@ -17,6 +17,7 @@ use geminga_shard::{Task, planted, random, spawn};
 
 use super::Replicas;
 use super::member::Member;
+use super::patience::Patience;
 use crate::record::LedgerRecord;
 use crate::{Event, LedgerError, Ledgers, chores, placement};
 
@@ -35,6 +36,7 @@ pub(super) struct Upkeep {
     is_loss_new: bool,
     last_loss: Option<LedgerError>,
     waker: Option<Waker>,
+    pub patience: Patience,
 }
 
 pub(super) enum Change {
@@ -55,8 +57,12 @@ impl Upkeep {
 
     pub fn start_clock(&mut self) {
         if self.clock.is_none() || self.is_loss_new {
-            self.waker.take().into_iter().for_each(Waker::wake);
+            self.wake();
         }
+    }
+
+    pub fn wake(&mut self) {
+        self.waker.take().into_iter().for_each(Waker::wake);
     }
 
     pub fn note_progress(&mut self) {

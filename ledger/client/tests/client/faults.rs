@@ -202,3 +202,61 @@ fn a_member_that_opens_late_does_not_end_the_ledger_at_once() {
         assert!(writer.is_degraded());
     });
 }
+
+/// Writes 20,000 entries with `window` in flight, to bookies that take up to these times for each.
+/// Returns whether one was left behind, and the longest time without a confirmation.
+fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool, Duration) {
+    sim::run(1, async move {
+        const ENTRIES: u64 = 20_000;
+        let cluster = Cluster::new(3, 3, 2);
+        let client = cluster.client(0, 1);
+        for (bookie, us) in cluster
+            .bookies
+            .iter()
+            .zip([laggard_us, others_us, others_us])
+        {
+            bookie.add_delay_us_max.set(us);
+        }
+        let mut writer = cluster.create(&client, Slot(0)).await;
+        let (mut confirmed, mut longest) = (0, Duration::ZERO);
+        while confirmed < ENTRIES {
+            for entry in writer.sent().entries..ENTRIES.min(confirmed + window) {
+                writer
+                    .add(entry.to_le_bytes().to_vec().into(), 1, entry)
+                    .unwrap();
+            }
+            let (start, next) = (
+                time::now(),
+                std::future::poll_fn(|cx| writer.poll_confirmed(cx)),
+            );
+            confirmed = next.await.unwrap().entries;
+            longest = longest.max(start.elapsed());
+        }
+        time::sleep(Duration::from_secs(1)).await;
+        let is_left = count(&client, Event::MemberTooSlow) > 0;
+        assert_eq!(
+            cluster.bookies[0].entries.borrow().len() as u64 != ENTRIES,
+            is_left
+        );
+        (is_left, longest)
+    })
+}
+
+#[test]
+fn flat_out_a_somewhat_slower_member_sets_the_pace_and_misses_nothing() {
+    assert!(!write_beside_a_laggard(60, 1000, 2000).0);
+}
+
+#[test]
+fn flat_out_a_much_slower_member_is_left_behind() {
+    assert!(write_beside_a_laggard(60, 1000, 20_000).0);
+}
+
+#[test]
+fn a_member_that_alone_cannot_keep_up_hardly_delays_a_confirmation() {
+    let (is_left, longest) = write_beside_a_laggard(1, 1000, 50_000);
+    assert!(
+        is_left && longest < Duration::from_millis(10),
+        "{longest:?}"
+    );
+}

@@ -1,0 +1,113 @@
+//! Whether to wait for a member that lags, or to go on without it.
+//!
+//! When producers send all that a quorum can take, nothing holds them to the pace of the remaining
+//! member, and the slowest of equal bookies falls ever further behind. Leaving it would cost a copy
+//! just when there is no capacity for repair. So from half of the lag that is allowed, the writer
+//! withholds confirmations, which slows the producers.
+//!
+//! A wait is only a few times as long as confirmations take anyway. While the others keep up with
+//! ease that is next to nothing, so a frozen or sick member soon reaches the limit and is left.
+//! All the ledgers on a link see its backlog, so they wait together.
+
+use std::task::Context;
+use std::time::Duration;
+
+use futures::FutureExt;
+use geminga_bookie::Unknown;
+use geminga_shard::time::{self, Instant, Sleep};
+
+use super::{Member, Replicas};
+use crate::Event;
+
+/// How many times the time to an ack quorum one wait may last.
+const LATENCIES_MAX: u32 = 4;
+const WAIT_MAX: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Patience {
+    /// An entry that is being timed, and when it was sent.
+    timed: Option<(u64, Instant)>,
+    /// Of late, the longest time to an ack quorum.
+    latency: Duration,
+    /// The member's position, and the end of its time.
+    wait: Option<(usize, Sleep)>,
+}
+
+impl Patience {
+    pub fn is_waiting(&self) -> bool {
+        self.wait.is_some()
+    }
+
+    pub fn note_sent(&mut self, entry: u64) {
+        self.timed.get_or_insert_with(|| (entry, time::now()));
+    }
+
+    pub fn note_quorum(&mut self, entries: u64) {
+        if let Some((_, sent)) = self.timed.take_if(|(entry, _)| *entry < entries) {
+            self.latency = sent.elapsed().max(self.latency * 7 / 8);
+        }
+    }
+}
+
+impl Replicas {
+    /// For a member that has just been sent an entry. One that has failed of late is not waited for.
+    pub(super) fn judge_lag(&mut self, position: usize) {
+        if !self.lags_by(position, self.ledgers.0.config.lag_bytes_max / 2) {
+            return;
+        }
+        let member = &self.members[position];
+        match &mut self.upkeep {
+            Some(upkeep) if !member.has_failed && !self.ledgers.shuns(member.bookie) => {
+                if !upkeep.patience.is_waiting() {
+                    let longest = WAIT_MAX.min(upkeep.patience.latency * LATENCIES_MAX);
+                    upkeep.patience.wait = Some((position, time::sleep(longest)));
+                    upkeep.wake();
+                }
+            }
+            _ => self.leave_if_too_slow(position),
+        }
+    }
+
+    /// Ends a wait once the member has caught up enough, or its time is over.
+    pub(super) fn poll_patience(&mut self, cx: &mut Context<'_>) {
+        let Some(wait) = self.upkeep.as_mut().map(|it| &mut it.patience.wait) else {
+            return;
+        };
+        let Some((position, timer)) = wait else {
+            return;
+        };
+        let (member, enough) = (
+            &self.members[*position],
+            self.ledgers.0.config.lag_bytes_max / 2,
+        );
+        // Only a confirmation wakes this task to look at the backlog again.
+        if !member.owes_confirmation() || member.backlog_bytes() <= Some(enough) {
+            *wait = None;
+        } else if timer.poll_unpin(cx).is_ready() {
+            *wait = None;
+            (0..self.members.len()).for_each(|position| self.leave_if_too_slow(position));
+        }
+    }
+
+    fn leave_if_too_slow(&mut self, position: usize) {
+        if self.lags_by(position, self.ledgers.0.config.lag_bytes_max) {
+            self.ledgers.0.counters.count(Event::MemberTooSlow);
+            let why = Unknown("it has fallen too far behind".to_owned());
+            self.lose(position, why.into());
+        }
+    }
+
+    /// A member that the quorum needs slows the writer by itself, whose caller bounds what it sends.
+    fn lags_by(&self, position: usize, bytes: usize) -> bool {
+        let backlog = self.members[position].backlog_bytes().unwrap_or(0);
+        let lag = || {
+            let least = self.members.iter().filter_map(Member::backlog_bytes).min();
+            backlog - least.unwrap_or(0)
+        };
+        let others = |other: usize| other != position && self.members[other].is_open();
+        backlog > bytes
+            && lag() > bytes
+            && self.is_behind(position)
+            && self.record.quorum.is_writable(others)
+    }
+}
