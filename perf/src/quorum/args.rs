@@ -44,7 +44,7 @@ pub struct Args {
     /// How many may be down with publishing going on, also if a topic's broker goes with them
     #[arg(long, value_name = "N", default_value = "1", help_heading = TARGET)]
     pub down: u8,
-    /// How many may be slow or frozen while receipts go on without them
+    /// How many may be very slow or frozen while receipts go on without them
     #[arg(long, value_name = "N", default_value = "0", help_heading = TARGET)]
     pub slow: u8,
     /// What those three count

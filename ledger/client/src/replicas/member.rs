@@ -1,5 +1,6 @@
 //! One member of an ensemble: its add stream, what it has confirmed, and how far it lags.
 
+use std::collections::VecDeque;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
@@ -8,6 +9,9 @@ use geminga_shard::{Task, spawn};
 
 use crate::Ledgers;
 use crate::link::Adds;
+
+/// How finely a backlog is known, in parts of the lag that is allowed.
+const MARKS_PER_LAG: usize = 16;
 
 enum Stream {
     Opening(Task<Result<Box<dyn Adds>, AddError>>),
@@ -33,10 +37,12 @@ struct Progress {
     sent: Option<EntryId>,
     confirmed: Option<EntryId>,
     sent_bytes: usize,
-    /// Lags the truth by up to one round trip, which saves a record for each entry.
+    /// Lags the truth by up to `bytes_per_mark`, which saves a record for each entry.
     confirmed_bytes: usize,
-    /// `sent` and `sent_bytes` when `confirmed_bytes` last moved.
-    mark: (Option<EntryId>, usize),
+    /// Unconfirmed entries, with `sent_bytes` after each.
+    marks: VecDeque<(EntryId, usize)>,
+    marked_bytes: usize,
+    bytes_per_mark: usize,
     silent_ticks: u32,
 }
 
@@ -62,7 +68,10 @@ impl Member {
         let link = ledgers.link(self.bookie);
         let open = async move { link.map_err(Unknown)?.open_adds(ledger, class).await };
         self.stream = Stream::Opening(spawn(open));
-        self.progress = Progress::default();
+        self.progress = Progress {
+            bytes_per_mark: ledgers.0.config.lag_bytes_max / MARKS_PER_LAG,
+            ..Progress::default()
+        };
     }
 
     /// What it has confirmed still counts. Nothing that it says later is heard.
@@ -88,8 +97,7 @@ impl Member {
     pub fn add(&mut self, entry: &Entry) -> Result<(), AddError> {
         if let Stream::Open(adds) = &mut self.stream {
             adds.add(entry)?;
-            self.progress.sent = Some(entry.header.entry);
-            self.progress.sent_bytes += entry.stored_bytes();
+            self.progress.send(entry);
         }
         Ok(())
     }
@@ -144,15 +152,24 @@ impl Member {
 }
 
 impl Progress {
+    #[inline]
+    fn send(&mut self, entry: &Entry) {
+        self.sent = Some(entry.header.entry);
+        self.sent_bytes += entry.stored_bytes();
+        if self.sent_bytes - self.marked_bytes >= self.bytes_per_mark {
+            self.marks.push_back((entry.header.entry, self.sent_bytes));
+            self.marked_bytes = self.sent_bytes;
+        }
+    }
+
     fn confirm(&mut self, entry: EntryId) {
         self.confirmed = Some(entry);
         self.silent_ticks = 0;
-        if self.confirmed == self.sent {
-            self.mark = (self.sent, self.sent_bytes);
+        while let Some((_, bytes)) = self.marks.pop_front_if(|mark| mark.0 <= entry) {
+            self.confirmed_bytes = bytes;
         }
-        if self.confirmed >= self.mark.0 {
-            self.confirmed_bytes = self.mark.1;
-            self.mark = (self.sent, self.sent_bytes);
+        if self.confirmed == self.sent {
+            (self.confirmed_bytes, self.marked_bytes) = (self.sent_bytes, self.sent_bytes);
         }
     }
 }

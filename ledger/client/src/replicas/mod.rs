@@ -123,11 +123,11 @@ impl Replicas {
             let confirmed = self.record.quorum.confirmed_entries(stored_below);
             if confirmed > self.confirmed {
                 if let Some(upkeep) = &mut self.upkeep {
+                    upkeep.note_progress();
                     upkeep.patience.note_quorum(confirmed);
                     if upkeep.patience.is_waiting() && self.failure.is_none() {
                         return Poll::Pending;
                     }
-                    upkeep.note_progress();
                     self.unconfirmed
                         .drain(..(confirmed - self.confirmed) as usize);
                 }

@@ -13,7 +13,7 @@ use std::task::Context;
 use std::time::Duration;
 
 use futures::FutureExt;
-use geminga_bookie::Unknown;
+use geminga_bookie::{AddClass, Unknown};
 use geminga_shard::time::{self, Instant, Sleep};
 
 use super::{Member, Replicas};
@@ -27,7 +27,8 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 pub(super) struct Patience {
     /// An entry that is being timed, and when it was sent.
     timed: Option<(u64, Instant)>,
-    /// Of late, the longest time to an ack quorum.
+    last_sample: Option<Duration>,
+    /// Of late, the longest time that an ack quorum took twice in a row, so not one hiccup.
     latency: Duration,
     /// The member's position, and the end of its time.
     wait: Option<(usize, Sleep)>,
@@ -44,20 +45,28 @@ impl Patience {
 
     pub fn note_quorum(&mut self, entries: u64) {
         if let Some((_, sent)) = self.timed.take_if(|(entry, _)| *entry < entries) {
-            self.latency = sent.elapsed().max(self.latency * 7 / 8);
+            let sample = sent.elapsed();
+            let repeated = sample.min(self.last_sample.replace(sample).unwrap_or(sample));
+            self.latency = repeated.max(self.latency * 7 / 8);
         }
     }
 }
 
 impl Replicas {
-    /// For a member that has just been sent an entry. One that has failed of late is not waited for.
+    /// For a member that has just been sent an entry.
     pub(super) fn judge_lag(&mut self, position: usize) {
-        if !self.lags_by(position, self.ledgers.0.config.lag_bytes_max / 2) {
+        let lag_max = self.ledgers.0.config.lag_bytes_max;
+        if !self.lags_by(position, lag_max / 2) {
             return;
         }
         let member = &self.members[position];
+        // Recovery holds up a whole topic, and what waits for a member pins the producers' memory.
+        let is_worth_it = self.class != AddClass::Recovery
+            && !member.has_failed
+            && !self.ledgers.shuns(member.bookie)
+            && self.lag_bytes(position) <= lag_max.saturating_mul(2);
         match &mut self.upkeep {
-            Some(upkeep) if !member.has_failed && !self.ledgers.shuns(member.bookie) => {
+            Some(upkeep) if is_worth_it => {
                 if !upkeep.patience.is_waiting() {
                     let longest = WAIT_MAX.min(upkeep.patience.latency * LATENCIES_MAX);
                     upkeep.patience.wait = Some((position, time::sleep(longest)));
@@ -70,22 +79,20 @@ impl Replicas {
 
     /// Ends a wait once the member has caught up enough, or its time is over.
     pub(super) fn poll_patience(&mut self, cx: &mut Context<'_>) {
-        let Some(wait) = self.upkeep.as_mut().map(|it| &mut it.patience.wait) else {
+        let wait = self.upkeep.as_mut().and_then(|it| it.patience.wait.take());
+        let Some((position, mut timer)) = wait else {
             return;
         };
-        let Some((position, timer)) = wait else {
-            return;
-        };
-        let (member, enough) = (
-            &self.members[*position],
-            self.ledgers.0.config.lag_bytes_max / 2,
-        );
         // Only a confirmation wakes this task to look at the backlog again.
-        if !member.owes_confirmation() || member.backlog_bytes() <= Some(enough) {
-            *wait = None;
-        } else if timer.poll_unpin(cx).is_ready() {
-            *wait = None;
+        if !self.members[position].owes_confirmation()
+            || self.lag_bytes(position) <= self.ledgers.0.config.lag_bytes_max / 2
+        {
+            return;
+        }
+        if timer.poll_unpin(cx).is_ready() {
             (0..self.members.len()).for_each(|position| self.leave_if_too_slow(position));
+        } else if let Some(upkeep) = &mut self.upkeep {
+            upkeep.patience.wait = Some((position, timer));
         }
     }
 
@@ -99,15 +106,17 @@ impl Replicas {
 
     /// A member that the quorum needs slows the writer by itself, whose caller bounds what it sends.
     fn lags_by(&self, position: usize, bytes: usize) -> bool {
-        let backlog = self.members[position].backlog_bytes().unwrap_or(0);
-        let lag = || {
-            let least = self.members.iter().filter_map(Member::backlog_bytes).min();
-            backlog - least.unwrap_or(0)
-        };
         let others = |other: usize| other != position && self.members[other].is_open();
-        backlog > bytes
-            && lag() > bytes
+        self.members[position].backlog_bytes() > Some(bytes)
+            && self.lag_bytes(position) > bytes
             && self.is_behind(position)
             && self.record.quorum.is_writable(others)
+    }
+
+    /// How much more waits for this member than for the fastest.
+    fn lag_bytes(&self, position: usize) -> usize {
+        let least = self.members.iter().filter_map(Member::backlog_bytes).min();
+        let backlog = self.members[position].backlog_bytes();
+        backlog.unwrap_or(0).saturating_sub(least.unwrap_or(0))
     }
 }

@@ -204,22 +204,23 @@ fn a_member_that_opens_late_does_not_end_the_ledger_at_once() {
 }
 
 /// Writes 20,000 entries with `window` in flight, to bookies that take up to these times for each.
-/// Returns whether one was left behind, and the longest time without a confirmation.
+/// With one in flight the others hiccup, just before the first can lag by half of what is allowed.
+/// Returns whether it was left behind, and the longest other time without a confirmation.
 fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool, Duration) {
     sim::run(1, async move {
         const ENTRIES: u64 = 20_000;
+        const HICCUP: u64 = 45;
         let cluster = Cluster::new(3, 3, 2);
         let client = cluster.client(0, 1);
-        for (bookie, us) in cluster
-            .bookies
-            .iter()
-            .zip([laggard_us, others_us, others_us])
-        {
-            bookie.add_delay_us_max.set(us);
-        }
+        cluster.bookies[0].add_delay_us_max.set(laggard_us);
         let mut writer = cluster.create(&client, Slot(0)).await;
         let (mut confirmed, mut longest) = (0, Duration::ZERO);
         while confirmed < ENTRIES {
+            let is_hiccup = window == 1 && confirmed == HICCUP;
+            for bookie in &cluster.bookies[1..] {
+                let us = if is_hiccup { 300_000 } else { others_us };
+                bookie.add_delay_us_max.set(us);
+            }
             for entry in writer.sent().entries..ENTRIES.min(confirmed + window) {
                 writer
                     .add(entry.to_le_bytes().to_vec().into(), 1, entry)
@@ -230,7 +231,9 @@ fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool
                 std::future::poll_fn(|cx| writer.poll_confirmed(cx)),
             );
             confirmed = next.await.unwrap().entries;
-            longest = longest.max(start.elapsed());
+            if !is_hiccup {
+                longest = longest.max(start.elapsed());
+            }
         }
         time::sleep(Duration::from_secs(1)).await;
         let is_left = count(&client, Event::MemberTooSlow) > 0;

@@ -19,8 +19,9 @@ use quinn::{AsyncTimer, AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, 
 const FULL_RETRY: Duration = Duration::from_micros(100);
 
 /// Most of QUIC's cost is for each datagram, so it probes for a network with jumbo frames. quinn hands
-/// the kernel up to ten at once, and they must fit in one UDP payload.
+/// the kernel up to ten at once, and ten of these still fit in one UDP payload.
 pub(super) const DATAGRAM_BYTES_MAX: u16 = 6500;
+const UDP_PAYLOAD_BYTES_MAX: u16 = 65_507;
 
 /// A socket that may still move to the shard that will run it.
 pub(super) struct Socket {
@@ -86,7 +87,8 @@ impl AsyncUdpSocket for Socket {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.offloads.max_gso_segments()
+        let fitting = UDP_PAYLOAD_BYTES_MAX / DATAGRAM_BYTES_MAX;
+        self.offloads.max_gso_segments().min(fitting.into())
     }
 
     /// It only sizes quinn's buffers, and the kernel joins datagrams up to 64 KiB.
