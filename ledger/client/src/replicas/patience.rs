@@ -25,13 +25,20 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Patience {
-    /// An entry that is being timed, and when it was sent.
-    timed: Option<(u64, Instant)>,
+    timed: Option<Burst>,
     last_sample: Option<Duration>,
     /// Of late, the longest time that an ack quorum took twice in a row, so not one hiccup.
     latency: Duration,
     /// The member's position, and the end of its time.
     wait: Option<(usize, Sleep)>,
+}
+
+/// The entries sent between two confirmations. After a wait they are a whole window, of which the
+/// first alone would seem quick.
+struct Burst {
+    began: Instant,
+    last: u64,
+    is_over: bool,
 }
 
 impl Patience {
@@ -40,12 +47,22 @@ impl Patience {
     }
 
     pub fn note_sent(&mut self, entry: u64) {
-        self.timed.get_or_insert_with(|| (entry, time::now()));
+        let burst = self.timed.get_or_insert_with(|| Burst {
+            began: time::now(),
+            last: entry,
+            is_over: false,
+        });
+        if !burst.is_over {
+            burst.last = entry;
+        }
     }
 
     pub fn note_quorum(&mut self, entries: u64) {
-        if let Some((_, sent)) = self.timed.take_if(|(entry, _)| *entry < entries) {
-            let sample = sent.elapsed();
+        if let Some(burst) = &mut self.timed {
+            burst.is_over = true;
+        }
+        if let Some(burst) = self.timed.take_if(|it| it.last < entries) {
+            let sample = burst.began.elapsed();
             let repeated = sample.min(self.last_sample.replace(sample).unwrap_or(sample));
             self.latency = repeated.max(self.latency * 7 / 8);
         }

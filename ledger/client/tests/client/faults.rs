@@ -203,12 +203,12 @@ fn a_member_that_opens_late_does_not_end_the_ledger_at_once() {
     });
 }
 
-/// Writes 20,000 entries with `window` in flight, to bookies that take up to these times for each.
+/// Writes with `window` in flight, to a laggard and two bookies that take up to 1 ms for each entry.
 /// With one in flight the others hiccup, just before the first can lag by half of what is allowed.
 /// Returns whether it was left behind, and the longest other time without a confirmation.
-fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool, Duration) {
-    sim::run(1, async move {
-        const ENTRIES: u64 = 20_000;
+fn write_beside_a_laggard(seed: u64, window: u64, laggard_us: u64) -> (bool, Duration) {
+    sim::run(seed, async move {
+        const ENTRIES: u64 = 5_000;
         const HICCUP: u64 = 45;
         let cluster = Cluster::new(3, 3, 2);
         let client = cluster.client(0, 1);
@@ -218,7 +218,7 @@ fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool
         while confirmed < ENTRIES {
             let is_hiccup = window == 1 && confirmed == HICCUP;
             for bookie in &cluster.bookies[1..] {
-                let us = if is_hiccup { 300_000 } else { others_us };
+                let us = if is_hiccup { 300_000 } else { 1000 };
                 bookie.add_delay_us_max.set(us);
             }
             for entry in writer.sent().entries..ENTRIES.min(confirmed + window) {
@@ -247,17 +247,21 @@ fn write_beside_a_laggard(window: u64, others_us: u64, laggard_us: u64) -> (bool
 
 #[test]
 fn flat_out_a_somewhat_slower_member_sets_the_pace_and_misses_nothing() {
-    assert!(!write_beside_a_laggard(60, 1000, 2000).0);
+    for seed in 0..5 {
+        assert!(!write_beside_a_laggard(seed, 60, 2000).0, "seed {seed}");
+    }
 }
 
 #[test]
 fn flat_out_a_much_slower_member_is_left_behind() {
-    assert!(write_beside_a_laggard(60, 1000, 20_000).0);
+    for seed in 0..5 {
+        assert!(write_beside_a_laggard(seed, 60, 20_000).0, "seed {seed}");
+    }
 }
 
 #[test]
 fn a_member_that_alone_cannot_keep_up_hardly_delays_a_confirmation() {
-    let (is_left, longest) = write_beside_a_laggard(1, 1000, 50_000);
+    let (is_left, longest) = write_beside_a_laggard(1, 1, 50_000);
     assert!(
         is_left && longest < Duration::from_millis(10),
         "{longest:?}"
