@@ -128,8 +128,10 @@ class Trial:
         self.generator.run("--mode", "backlog", "--in-flight", 2, *backlog)
         before = self.read_bytes()
         self.quietly()
-        if self.read_bytes() > before + 8 * MIB:
+        # A quiet server reads a little too, but not a segment's worth.
+        if self.read_bytes() > before + REORDERED_BYTES // 16:
             raise MeasurementError("the mover began before the quiet run had ended")
+        before = self.read_bytes()
         with self.watching() as begin:
             # The last segment is not sealed.
             report = self.follow_mover(before, REORDERED_BYTES * 3 // 4, begin)
