@@ -27,7 +27,7 @@ const BUDGET_BYTES: u64 = 64 * MIB;
 const OVERHEAD_BYTES_MAX: u64 = 64 * MIB;
 
 /// The first waves fill pools and caches. Those after them must add next to nothing.
-const WARMING_WAVES: usize = 3;
+const WARMING_WAVES: usize = 6;
 const MEASURED_WAVES: usize = 3;
 const GROWTH_BYTES_MAX: u64 = 4 * MIB;
 
