@@ -55,7 +55,9 @@ fn main() -> ExitCode {
     match run(CommandLine::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // One line whatever a path or a cause holds, since supervisors often show only the last.
+            // Supervisors often show only the last line. So a shard that is still running may log
+            // nothing after this one, and it is one line whatever a path or a cause holds.
+            std::mem::forget(std::io::stderr().lock());
             eprintln!("error: {}", format!("{error:#}").replace('\n', "\\n"));
             geminga_cli::exit_code(&error).into()
         }
