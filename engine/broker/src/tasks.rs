@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use futures::FutureExt;
 use geminga_shard::sync::Notify;
 
 #[derive(Clone, Default)]
@@ -18,11 +19,11 @@ impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         let running = self.0.clone();
         running.count.update(|count| count + 1);
-        geminga_shard::spawn(async move {
-            task.await;
+        // An async block would hold the task twice, as a capture and while awaiting it.
+        geminga_shard::spawn(task.map(move |()| {
             running.count.update(|count| count - 1);
             running.ended.notify_all();
-        });
+        }));
     }
 
     pub async fn join(&self) {

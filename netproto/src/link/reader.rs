@@ -94,8 +94,13 @@ impl FrameReader {
         if self.held().len() >= needed {
             return Poll::Ready(Ok(()));
         }
+        let was_released = self.buffer.is_none();
         let buffer = ready!(self.poll_buffer(cx, needed));
-        let read_bytes = ready!(stream.poll_read(cx, buffer))?;
+        let Poll::Ready(read_bytes) = stream.poll_read(cx, buffer)? else {
+            // An idle link is polled too, and must not take back what it has just released.
+            self.buffer.take_if(|_| was_released);
+            return Poll::Pending;
+        };
         self.read_bytes_max = self.read_bytes_max.max(read_bytes);
         Poll::Ready(match read_bytes {
             0 => Err(LinkError::Closed),

@@ -169,6 +169,24 @@ fn a_link_that_goes_quiet_shrinks_its_buffer() {
 }
 
 #[test]
+fn an_idle_link_waits_without_a_buffer() {
+    sim::run(1, async {
+        let (near, far) = socket_pair().await;
+        let pool = pool();
+        let mut reader = FrameReader::new(pool.clone(), Budget::new(MIB), MIB);
+        for len in [400_000, 10] {
+            send(&near, &[&prefix(len)[..], &vec![0; len]].concat());
+            assert_eq!(read(&mut reader, &far).await.unwrap().unwrap().len(), len);
+            assert!(reader.next_frame().unwrap().is_none());
+            reader.release_idle();
+            let waiting = time::timeout(Duration::from_secs(1), read(&mut reader, &far));
+            assert!(waiting.await.is_err());
+            assert_eq!(pool.budget().used(), 0);
+        }
+    });
+}
+
+#[test]
 fn unpinning_lets_go_of_the_buffers_that_slices_came_from() {
     let (cache, own) = (pool(), pool());
     let mut queue = SendQueue::new(own.clone());
