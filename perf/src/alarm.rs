@@ -53,7 +53,9 @@ mod tests {
                 alarm.poll_until(cx, start + wait)
             })
             .await;
-            assert_eq!(polls, [Duration::ZERO, wait - EARLY, wait]);
+            // A simulated task runs a microsecond after its timer.
+            let turn = Duration::from_micros(1);
+            assert_eq!(polls, [Duration::ZERO, wait - EARLY + turn, wait + turn]);
         });
     }
 }
