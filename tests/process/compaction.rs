@@ -82,6 +82,11 @@ fn any_broker_compacts_every_partition_and_the_views_survive_a_takeover() {
     assert!(owners.contains(&1) && owners.contains(&2), "{owners:?}");
     cluster[1].kill();
     for topic in parts.iter().map(String::as_str).chain(["auto"]) {
+        // Until the survivor notices, it names the dead broker, and this client does not retry.
+        eventually(|| match cluster.owner(topic) {
+            2 => Ok(()),
+            owner => Err(format!("node {owner} owns {topic}")),
+        });
         assert_eq!(first_value(cluster[2].server(), topic), "new");
     }
 }
