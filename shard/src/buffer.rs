@@ -19,6 +19,9 @@ const IDLE_SHARE: usize = 8;
 /// ...and to this much, which covers the bursts of a core that moves gigabytes a second.
 const IDLE_BYTES_MAX: usize = 32 << 20;
 
+/// A busy shard takes this many buffers in a second or a few.
+const TAKES_PER_REVIEW: usize = 8192;
+
 /// Four sizes to each doubling, so that a buffer is at most a quarter larger than was asked.
 fn size_class(capacity: usize) -> usize {
     let capacity = capacity.max(CAPACITY_MIN);
@@ -36,15 +39,40 @@ struct Pool {
 
 #[derive(Default)]
 struct Idle {
-    by_size: BTreeMap<usize, Vec<Box<[u8]>>>,
+    by_size: BTreeMap<usize, Stock>,
     bytes: usize,
+    takes_since_review: usize,
+}
+
+#[derive(Default)]
+struct Stock {
+    /// The one that came back last is last, and goes out first.
+    buffers: Vec<Box<[u8]>>,
+    /// How many of the first have lain here since the last review.
+    unused: usize,
 }
 
 impl Idle {
     fn take(&mut self, size: usize) -> Option<Box<[u8]>> {
-        let memory = self.by_size.get_mut(&size)?.pop()?;
+        self.takes_since_review += 1;
+        if self.takes_since_review == TAKES_PER_REVIEW {
+            self.review();
+        }
+        let stock = self.by_size.get_mut(&size)?;
+        let memory = stock.buffers.pop()?;
+        stock.unused = stock.unused.min(stock.buffers.len());
         self.bytes -= size;
         Some(memory)
+    }
+
+    /// Frees what only a past burst needed, or each size would stay at its highest mark.
+    #[cold]
+    fn review(&mut self) {
+        self.takes_since_review = 0;
+        for (size, stock) in &mut self.by_size {
+            self.bytes -= size * stock.buffers.drain(..stock.unused).count();
+            stock.unused = stock.buffers.len();
+        }
     }
 
     /// Over the limit, other sizes go first: the one just returned is the one in demand.
@@ -58,14 +86,14 @@ impl Idle {
                 .by_size
                 .iter()
                 .rev()
-                .filter(|(_, idle)| !idle.is_empty());
+                .filter(|(_, stock)| !stock.buffers.is_empty());
             let Some((&other, _)) = stocked.find(|(other, _)| **other != size) else {
                 return;
             };
             self.take(other);
         }
         self.bytes += size;
-        self.by_size.entry(size).or_default().push(memory);
+        self.by_size.entry(size).or_default().buffers.push(memory);
     }
 }
 
@@ -227,5 +255,22 @@ unsafe impl BufMut for Buffer {
 
     fn put_slice(&mut self, bytes: &[u8]) {
         self.extend_from_slice(bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_burst_left_idle_is_freed_and_what_is_in_demand_stays() {
+        let pool = BufferPool::new(Budget::new(64 << 20));
+        let take = |count, size| (0..count).map(|_| pool.take(size)).collect::<Vec<_>>();
+        drop((take(50, 4096), take(50, 8192)));
+        assert_eq!(lock(&pool.0.idle).bytes, 50 * (4096 + 8192));
+        for _ in 0..TAKES_PER_REVIEW {
+            take(3, 4096);
+        }
+        assert_eq!(lock(&pool.0.idle).bytes, 3 * 4096);
     }
 }

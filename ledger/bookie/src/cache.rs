@@ -1,6 +1,7 @@
 //! A small cache that forgets what was used least lately.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Holds two generations of half the limit each. When the young one fills, the old one is dropped,
 /// and a hit in the old one makes its value young again.
@@ -47,6 +48,12 @@ impl<K: Ord + Copy, V: Clone> Cache<K, V> {
         }
     }
 
+    pub fn remove_range(&mut self, keys: Range<K>) {
+        self.old.extract_if(keys.clone(), |_, _| true).count();
+        let removed = self.young.extract_if(keys, |_, _| true);
+        self.young_weight -= removed.map(|(_, (_, weight))| weight).sum::<usize>();
+    }
+
     pub fn clear(&mut self) {
         *self = Self::new(self.weight_max);
     }
@@ -65,5 +72,14 @@ mod tests {
         }
         assert!(cache.young.len() + cache.old.len() <= 10);
         assert_eq!((cache.get(1), cache.get(99)), (None, Some(99)));
+    }
+
+    #[test]
+    fn a_removed_range_leaves_both_generations_and_makes_room() {
+        let mut cache = Cache::new(10);
+        (0..8).for_each(|key| cache.insert(key, key, 1));
+        cache.remove_range(3..7);
+        assert!(cache.old.keys().eq(&[0, 1, 2]) && cache.young.keys().eq(&[7]));
+        assert_eq!(cache.young_weight, 1);
     }
 }

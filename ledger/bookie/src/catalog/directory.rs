@@ -69,7 +69,7 @@ impl Catalog {
                 continue;
             }
             let is_before = |words: &Words| Key::of(words) < keys.start;
-            let mut rows = run.table.seek(&self.pages, is_before).await?;
+            let mut rows = run.table.seek(is_before).await?;
             while let Some(words) = rows.next().await?
                 && Key::of(&words) < keys.end
             {
@@ -120,7 +120,7 @@ impl Catalog {
         for run in self.runs_newest_first() {
             if run.info.last >= from.ledger {
                 let is_before = |words: &Words| Key::of(words) < from;
-                let mut rows = run.table.seek(&self.pages, is_before).await?;
+                let mut rows = run.table.seek(is_before).await?;
                 keys.extend(rows.next().await?.as_ref().map(Key::of));
             }
         }

@@ -19,15 +19,17 @@ const CHUNK_PAGES: u32 = 32;
 /// A table's serial, and the index of one of its pages.
 type PageKey = (u64, u32);
 
+type Pages = Rc<RefCell<Cache<PageKey, Rc<[u64]>>>>;
+
 pub(crate) struct PageCache {
-    pages: RefCell<Cache<PageKey, Rc<[u64]>>>,
+    pages: Pages,
     tables_opened: Cell<u64>,
 }
 
 impl PageCache {
     pub fn new(bytes_max: usize) -> Self {
         Self {
-            pages: RefCell::new(Cache::new(bytes_max)),
+            pages: Rc::new(RefCell::new(Cache::new(bytes_max))),
             tables_opened: Cell::new(0),
         }
     }
@@ -40,6 +42,15 @@ pub(crate) struct Table<const WORDS: usize> {
     pages: u32,
     /// Keys the cache. A rebuilt index has the same tag, and its pages must not mix with these.
     serial: u64,
+    cached: Pages,
+}
+
+/// Nothing can ask for its pages again, and they would slowly fill the cache.
+impl<const WORDS: usize> Drop for Table<WORDS> {
+    fn drop(&mut self) {
+        let own = (self.serial, 0)..(self.serial, self.pages);
+        self.cached.borrow_mut().remove_range(own);
+    }
 }
 
 impl<const WORDS: usize> Table<WORDS> {
@@ -65,9 +76,10 @@ impl<const WORDS: usize> Table<WORDS> {
             tag,
             pages,
             serial: cache.tables_opened.get(),
+            cached: cache.pages.clone(),
         };
         // Only the true last page says that it is, so this finds a file that was cut short.
-        table.page(table.pages - 1, cache).await?;
+        table.page(table.pages - 1).await?;
         Ok(table)
     }
 
@@ -79,7 +91,7 @@ impl<const WORDS: usize> Table<WORDS> {
     pub fn scan(&self) -> Rows<'_, WORDS> {
         Rows {
             table: self,
-            cache: None,
+            is_cached: false,
             words: Rc::default(),
             next_row: 0,
             next_page: 0,
@@ -87,37 +99,36 @@ impl<const WORDS: usize> Table<WORDS> {
     }
 
     /// The rows from the first for which `is_before` is false.
-    pub async fn seek<'a>(
-        &'a self,
-        cache: &'a PageCache,
+    pub async fn seek(
+        &self,
         is_before: impl Fn(&[u64; WORDS]) -> bool,
-    ) -> Result<Rows<'a, WORDS>, StorageError> {
+    ) -> Result<Rows<'_, WORDS>, StorageError> {
         let (mut low, mut high) = (0, self.pages - 1);
         while low < high {
             let middle = low.midpoint(high);
-            let words = self.page(middle, cache).await?;
+            let words = self.page(middle).await?;
             match words.as_chunks().0.last().is_some_and(&is_before) {
                 true => low = middle + 1,
                 false => high = middle,
             }
         }
-        let words = self.page(low, cache).await?;
+        let words = self.page(low).await?;
         Ok(Rows {
             table: self,
-            cache: Some(cache),
+            is_cached: true,
             next_row: words.as_chunks().0.partition_point(is_before),
             words,
             next_page: low + 1,
         })
     }
 
-    async fn page(&self, index: u32, cache: &PageCache) -> Result<Rc<[u64]>, StorageError> {
+    async fn page(&self, index: u32) -> Result<Rc<[u64]>, StorageError> {
         let key = (self.serial, index);
-        if let Some(words) = cache.pages.borrow_mut().get(key) {
+        if let Some(words) = self.cached.borrow_mut().get(key) {
             return Ok(words);
         }
         let words = self.read(index, 1).await?;
-        let mut pages = cache.pages.borrow_mut();
+        let mut pages = self.cached.borrow_mut();
         pages.insert(key, words.clone(), block::BYTES);
         Ok(words)
     }
@@ -153,7 +164,7 @@ impl<const WORDS: usize> Table<WORDS> {
 
 pub(crate) struct Rows<'a, const WORDS: usize> {
     table: &'a Table<WORDS>,
-    cache: Option<&'a PageCache>,
+    is_cached: bool,
     words: Rc<[u64]>,
     next_row: usize,
     next_page: u32,
@@ -167,10 +178,10 @@ impl<const WORDS: usize> Rows<'_, WORDS> {
                 return Ok(Some(*row));
             }
             let (page, left) = (self.next_page, self.table.pages - self.next_page);
-            (self.words, self.next_page) = match (self.cache, left.min(CHUNK_PAGES)) {
+            (self.words, self.next_page) = match (self.is_cached, left.min(CHUNK_PAGES)) {
                 (_, 0) => return Ok(None),
-                (Some(cache), _) => (self.table.page(page, cache).await?, page + 1),
-                (None, count) => (self.table.read(page, count).await?, page + count),
+                (true, _) => (self.table.page(page).await?, page + 1),
+                (false, count) => (self.table.read(page, count).await?, page + count),
             };
             self.next_row = 0;
         }

@@ -38,7 +38,7 @@ pub(super) struct Located {
 pub(super) struct Files {
     segments: RefCell<Cache<FileId, File>>,
     indexes: RefCell<Cache<FileId, Rc<IndexTable>>>,
-    pub pages: PageCache,
+    pages: PageCache,
 }
 
 impl Files {

@@ -207,7 +207,7 @@ impl Core {
                 ..*plan
             };
             let is_before = |row: &_| Span::decode(row).is_before(extent, part.first);
-            let mut rows = table.seek(&self.files.pages, is_before).await?;
+            let mut rows = table.seek(is_before).await?;
             // The directory says that the extent reaches this far, so the index must agree.
             loop {
                 let span = rows.next().await?.as_ref().map(Span::decode);
