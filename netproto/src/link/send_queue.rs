@@ -1,7 +1,7 @@
 //! The bytes waiting for a socket.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
@@ -14,9 +14,6 @@ const COPY_BYTES_MAX: usize = 4 << 10;
 
 /// Large enough that the cost of taking a buffer vanishes beside that of filling it.
 const BUFFER_BYTES_MAX: usize = 256 << 10;
-
-/// With referenced slices of over 4 KiB between their headers, this is 256 KiB or more a write.
-const WRITE_SLICES_MAX: usize = 128;
 
 /// Small pieces are gathered in pooled buffers and large ones are kept by reference. The queue
 /// has no bound of its own: its owner watches [`len`](Self::len) and stops adding.
@@ -87,16 +84,8 @@ impl SendQueue {
     /// Writes until the queue is empty or the socket is full.
     pub fn poll_flush(&mut self, cx: &mut Context<'_>, stream: &dyn Pipe) -> Poll<io::Result<()>> {
         self.seal_tail();
-        while let Some(first) = self.chunks.front() {
-            let written = ready!(if self.chunks.len() == 1 {
-                stream.poll_write(cx, &[IoSlice::new(first)])
-            } else {
-                let mut slices = [IoSlice::new(&[]); WRITE_SLICES_MAX];
-                for (slice, chunk) in slices.iter_mut().zip(&self.chunks) {
-                    *slice = IoSlice::new(chunk);
-                }
-                stream.poll_write(cx, &slices[..self.chunks.len().min(WRITE_SLICES_MAX)])
-            })?;
+        while !self.chunks.is_empty() {
+            let written = ready!(stream.poll_write(cx, self.chunks.make_contiguous()))?;
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }

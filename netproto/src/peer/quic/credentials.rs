@@ -11,7 +11,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
-use rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
+use rustls::{CertificateError, CipherSuite, ClientConfig, Error, RootCertStore, ServerConfig};
 
 use super::pem;
 
@@ -50,7 +50,11 @@ impl Credentials {
 
         // rustls warns that ring has no post-quantum key exchange. It is used for its simple build.
         #[allow(deprecated)]
-        let provider = Arc::new(ring::default_provider());
+        let mut provider = ring::default_provider();
+        // Quicker than rustls's first choice, and as strong as the key exchange.
+        let preferred = CipherSuite::TLS13_AES_128_GCM_SHA256;
+        (provider.cipher_suites).sort_by_key(|suite| suite.suite() != preferred);
+        let provider = Arc::new(provider);
         let roots = Arc::new(roots(ca).map_err(bad_ca)?);
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
             .build()

@@ -1,16 +1,21 @@
 //! The one stream of a QUIC connection, made to behave as a TCP socket does.
 
 use std::cell::RefCell;
-use std::io::{self, ErrorKind, IoSlice};
-use std::pin::Pin;
+use std::io::{self, ErrorKind};
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use geminga_shard::{Buffer, spawn};
 use quinn::{ConnectionError, ReadError, RecvStream, SendStream, TransportErrorCode, WriteError};
 
 use crate::link::Pipe;
 use crate::peer::error::Untrusted;
 use crate::peer::handshake::printable;
+
+/// quinn keeps what it sends until the peer has it. Of anything shorter it gets a copy, so that its
+/// window never pins more than a few times as much of a shard's buffers.
+const SHARED_BYTES_MIN: usize = 64 << 10;
 
 pub(in crate::peer) struct Stream {
     send: RefCell<SendStream>,
@@ -40,13 +45,18 @@ impl Pipe for Stream {
         Poll::Ready(Ok(len))
     }
 
-    /// quinn is given copies, so that what it keeps to send again pins none of a shard's buffers.
-    fn poll_write(&self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write(&self, cx: &mut Context<'_>, chunks: &[Bytes]) -> Poll<io::Result<usize>> {
         let mut send = self.send.borrow_mut();
         let mut written = 0;
-        for slice in slices.iter().filter(|slice| !slice.is_empty()) {
-            match Pin::new(&mut *send).poll_write(cx, slice) {
-                Poll::Ready(Ok(len)) if len == slice.len() => written += len,
+        for chunk in chunks {
+            let taken = match chunk.len() >= SHARED_BYTES_MIN {
+                true => pin!(send.write_chunks(&mut [chunk.clone()]))
+                    .poll(cx)
+                    .map_ok(|taken| taken.bytes),
+                false => Pin::new(&mut *send).poll_write(cx, chunk),
+            };
+            match taken {
+                Poll::Ready(Ok(len)) if len == chunk.len() => written += len,
                 Poll::Ready(Ok(len)) => return Poll::Ready(Ok(written + len)),
                 _ if written > 0 => break,
                 Poll::Ready(Err(WriteError::ConnectionLost(error))) => {
