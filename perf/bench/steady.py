@@ -45,7 +45,7 @@ LONG_RUN_TOPICS = 4
 RETAINED_MIB = 64
 WINDOWS = 6
 # What two windows of a healthy run differ by.
-P99_DRIFT_MAX, MEMORY_DRIFT_MAX = 1.25, 1.1
+P99_DRIFT_MAX, SIZE_DRIFT_MAX = 1.25, 1.1
 
 
 def p99(report: Any) -> float:
@@ -208,7 +208,7 @@ def disturbed(machine: Machine, arguments: argparse.Namespace) -> Iterator[Figur
 
 def long_run(machine: Machine, minutes: float, rate: int) -> Iterator[Figure]:
     """One heavy load lasts throughout, and a light one for each window gives its latency."""
-    p99s, memory = [], []
+    p99s, memory, stored = [], [], []
     with standalone(machine) as server:
         retention = {"retentionTimeInMinutes": -1, "retentionSizeInMB": RETAINED_MIB}
         server.admin("POST", "namespaces/public/default/retention", retention)
@@ -219,29 +219,32 @@ def long_run(machine: Machine, minutes: float, rate: int) -> Iterator[Figure]:
             for number in range(WINDOWS):
                 with generator.cued("--topic", "live", "--rate", rate) as light:
                     light.begin()
-                    memory.append(median_resident_mib(server, 60 * minutes / WINDOWS))
+                    resident_mib, stored_mb = sizes_over(server, 60 * minutes / WINDOWS)
                     p99s.append(p99(light.end()))
-                sizes = (
-                    f"{memory[-1]:.0f} MiB resident, {server.stored_bytes() / 1e6:,.0f} MB stored"
-                )
+                memory.append(resident_mib)
+                stored.append(stored_mb)
+                sizes = f"{resident_mib:.0f} MiB resident, {stored_mb:,.0f} MB stored"
                 say(f"Window {number + 1}: p99 {p99s[-1]:,.0f} µs, {sizes}")
             published = heavy.end()["publish"]
         if server.stored_bytes() > 0.75 * published["payload_bytes"]:
             raise MeasurementError("retention deleted too little; run for longer")
     last, first = f"Last sixth of {minutes:g} min", "first sixth"
     yield Figure(f"{last}: publish p99", "µs", p99s[-1], p99s[0], first, at_most=P99_DRIFT_MAX)
-    yield Figure(f"{last}: memory", "MiB", memory[-1], memory[0], first, at_most=MEMORY_DRIFT_MAX)
+    yield Figure(f"{last}: memory", "MiB", memory[-1], memory[0], first, at_most=SIZE_DRIFT_MAX)
+    yield Figure(f"{last}: on disk", "MB", stored[-1], stored[0], first, at_most=SIZE_DRIFT_MAX)
     kept = published["messages_per_second"]
     yield Figure(f"All {minutes:g} min: messages", "/s", kept, LONG_RUN_RATE, "due", at_least=0.99)
 
 
-def median_resident_mib(server: Server, seconds: float) -> float:
-    end, resident = time.monotonic() + seconds, []
+def sizes_over(server: Server, seconds: float) -> tuple[float, float]:
+    """Median resident MiB and stored MB. Space is freed in ledgers, so one look says little."""
+    end, resident, stored = time.monotonic() + seconds, [], []
     while time.monotonic() < end:
         time.sleep(1)
         server.check_alive()
         resident.append(server.resident_mib())
-    return statistics.median(resident)
+        stored.append(server.stored_bytes() / 1e6)
+    return statistics.median(resident), statistics.median(stored)
 
 
 def measure(arguments: argparse.Namespace) -> bool:
