@@ -229,7 +229,9 @@ def long_run(machine: Machine, minutes: float, rate: int) -> Iterator[Figure]:
         if server.stored_bytes() > 0.75 * published["payload_bytes"]:
             raise MeasurementError("retention deleted too little; run for longer")
     last, first = f"Last sixth of {minutes:g} min", "first sixth"
-    yield Figure(f"{last}: publish p99", "µs", p99s[-1], p99s[0], first, at_most=P99_DRIFT_MAX)
+    # One stall at the start must not excuse any drift after it.
+    early, better = min(p99s[:2]), "better of the first two"
+    yield Figure(f"{last}: publish p99", "µs", p99s[-1], early, better, at_most=P99_DRIFT_MAX)
     yield Figure(f"{last}: memory", "MiB", memory[-1], memory[0], first, at_most=SIZE_DRIFT_MAX)
     yield Figure(f"{last}: on disk", "MB", stored[-1], stored[0], first, at_most=SIZE_DRIFT_MAX)
     kept = published["messages_per_second"]

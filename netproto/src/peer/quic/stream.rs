@@ -14,7 +14,7 @@ use crate::peer::error::Untrusted;
 use crate::peer::handshake::printable;
 
 /// quinn keeps what it sends until the peer has it. Of anything shorter it gets a copy, so that its
-/// window never pins more than a few times as much of a shard's buffers.
+/// window pins at most 64 of a shard's buffers. Those stay charged to the shard's budget.
 const SHARED_BYTES_MIN: usize = 64 << 10;
 
 pub(in crate::peer) struct Stream {
