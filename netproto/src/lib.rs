@@ -5,3 +5,4 @@ pub mod client;
 pub mod link;
 pub mod peer;
 pub mod pulsar;
+pub mod tls;

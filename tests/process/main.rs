@@ -1,6 +1,7 @@
 //! Tests of the real `geminga` binary, as a process with real sockets and files.
 
 mod admin_command;
+mod authentication;
 mod cluster;
 mod commands;
 mod compaction;
@@ -9,12 +10,16 @@ mod full_disk;
 mod hostile;
 mod http;
 mod lifecycle;
+mod metrics;
 mod offline;
 mod operations;
 mod perf;
 mod policies;
 mod profiles;
+mod quotas;
 mod scale;
 mod schemas;
+mod security;
 mod subscriptions;
 mod support;
+mod tls;

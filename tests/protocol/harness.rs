@@ -38,6 +38,7 @@ pub fn scenario_with(configure: impl Fn(&mut Options), story: impl AsyncFn(&mut 
                 storage: geminga_bookie::Config::tiny(),
                 log: Default::default(),
                 broker: Default::default(),
+                authenticator: None,
             };
             configure(&mut options);
             sim::run(seed, async {
@@ -115,6 +116,26 @@ impl Server {
             raw,
             set_aside: VecDeque::new(),
             sent: 0,
+        }
+    }
+
+    /// As [`Server::connect`], with a CONNECT of the scenario's own.
+    pub async fn greet(&self, connect: CommandConnect) -> Result<Client, CommandError> {
+        let shard = (topic().slot().shard(self.shards).0 + 1) % self.shards as u16;
+        let mut client = Client {
+            raw: self.dial().await,
+            set_aside: VecDeque::new(),
+            sent: 0,
+        };
+        let steered = CommandConnect {
+            proxy_to_broker_url: Some(format!("shard-{shard}.geminga.invalid:6650")),
+            ..connect
+        };
+        client.tell(steered).await;
+        match client.answer().await {
+            Command::Connected(_) => Ok(client),
+            Command::Error(refusal) => Err(refusal),
+            other => panic!("{other:?} in answer to CONNECT"),
         }
     }
 

@@ -198,5 +198,6 @@ pub fn draw_options(host: Host, partitions: u32) -> Options {
         storage,
         log,
         broker,
+        authenticator: None,
     }
 }

@@ -50,9 +50,14 @@ pub enum StartError {
     Thread(#[from] std::io::Error),
 }
 
+/// The `[etcd]` table of the configuration.
+#[derive(Clone, Debug, Default, serde::Deserialize, serde::Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {}
+
 impl Etcd {
     /// Each of `addresses` is the `HOST:PORT` of a member of one cluster. None need be up yet.
-    pub fn start(addresses: &[impl AsRef<str>]) -> Result<Self, StartError> {
+    pub fn start(addresses: &[impl AsRef<str>], _config: &Config) -> Result<Self, StartError> {
         let members = Arc::new(Members::new(addresses)?);
         let runtime = Builder::new_current_thread().enable_all().build()?;
         runtime.spawn(quota::warn_when_near(members.clone()));

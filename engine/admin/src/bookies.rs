@@ -1,41 +1,54 @@
 //! Listing bookies, and orders for them and for ledgers. Pulsar has no such routes, so they have a
 //! path of their own.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{any, get, put};
-use axum::{Json, Router};
 use geminga_bookie::Duty;
 use geminga_ledger_client::{Advert, OrderError, Quorum, Roster, Standing};
 use serde_json::{Value, json};
 
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::Name;
 
 /// With the cluster's default quorum.
 type Bookies = State<(Roster, Quorum)>;
 
-pub(crate) fn routes(state: (Roster, Quorum)) -> Router {
+pub(crate) fn routes() -> Routes<(Roster, Quorum)> {
     let read_only = put(|state, name| set_read_only(state, name, true))
         .delete(|state, name| set_read_only(state, name, false));
-    Router::new()
-        .route("/geminga/v1/bookies", get(list))
-        .route("/geminga/v1/bookies/{bookie}/read-only", read_only)
+    Routes::new()
+        .route("/geminga/v1/bookies", get(list), Who::Superuser)
+        .route(
+            "/geminga/v1/bookies/{bookie}/read-only",
+            read_only,
+            Who::Superuser,
+        )
         .route(
             "/geminga/v1/bookies/{bookie}/decommission",
             put(decommission),
+            Who::Superuser,
         )
-        .route("/geminga/v1/ledgers/{ledger}", get(crate::ledgers::show))
-        .route("/geminga/v1/ledgers/{ledger}/force-close", put(force_close))
-        .with_state(state)
+        .route(
+            "/geminga/v1/ledgers/{ledger}",
+            get(crate::ledgers::show),
+            Who::Superuser,
+        )
+        .route(
+            "/geminga/v1/ledgers/{ledger}/force-close",
+            put(force_close),
+            Who::Superuser,
+        )
 }
 
-pub(crate) fn routes_when_standalone() -> Router {
+pub(crate) fn routes_when_standalone() -> Routes {
     let refuse = async || {
         let reason = "This is a standalone server; the request is for a cluster's node";
         ApiError::new(StatusCode::METHOD_NOT_ALLOWED, reason)
     };
-    Router::new().route("/geminga/v1/{*rest}", any(refuse))
+    Routes::new().route("/geminga/v1/{*rest}", any(refuse), Who::AnyRole)
 }
 
 async fn list(State((roster, quorum)): Bookies) -> Result<Json<Value>, ApiError> {

@@ -2,40 +2,70 @@
 
 use std::collections::BTreeMap;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{delete, get, post};
-use axum::{Json, Router};
 use geminga_broker::policy::dynamic;
 use geminga_broker::{BrokerError, Member, NamespaceName, ShardStats, TenantName};
 use serde_json::{Map, Value, json};
 
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Name, Path};
 use crate::{Api, lookup};
 
 type Reply<T> = Result<Json<T>, ApiError>;
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     let path = |rest: &str| format!("/admin/v2/brokers{rest}");
-    Router::new()
-        .route(&path(""), get(list))
-        .route(&path("/{cluster}"), get(list_of))
-        .route(&path("/{cluster}/{broker}/ownedNamespaces"), get(owned))
-        .route(&path("/leaderBroker"), get(leader))
-        .route(&path("/health"), get(health))
-        .route(&path("/ready"), get(health))
-        .route(&path("/version"), get(env!("CARGO_PKG_VERSION")))
-        .route(&path("/internal-configuration"), get(internal))
+    Routes::new()
+        .route(&path(""), get(list), Who::Superuser)
+        .route(&path("/{cluster}"), get(list_of), Who::Superuser)
+        .route(
+            &path("/{cluster}/{broker}/ownedNamespaces"),
+            get(owned),
+            Who::Superuser,
+        )
+        .route(&path("/leaderBroker"), get(leader), Who::Superuser)
+        .route(&path("/health"), get(health), Who::Superuser)
+        .route(&path("/ready"), get(health), Who::Superuser)
+        .route(
+            &path("/version"),
+            get(env!("CARGO_PKG_VERSION")),
+            Who::AnyRole,
+        )
+        .route(
+            &path("/internal-configuration"),
+            get(internal),
+            Who::Superuser,
+        )
         .route(
             &path("/configuration"),
             get(async || Json(Vec::from_iter(dynamic::names()))),
+            Who::Superuser,
         )
-        .route(&path("/configuration/values"), get(changed_settings))
-        .route(&path("/configuration/runtime"), get(settings))
-        .route(&path("/configuration/{name}"), delete(reset_setting))
-        .route(&path("/configuration/{name}/{value}"), post(change_setting))
-        .route("/geminga/v1/shards", get(shards))
+        .route(
+            &path("/configuration/values"),
+            get(changed_settings),
+            Who::Superuser,
+        )
+        .route(
+            &path("/configuration/runtime"),
+            get(settings),
+            Who::Superuser,
+        )
+        .route(
+            &path("/configuration/{name}"),
+            delete(reset_setting),
+            Who::Superuser,
+        )
+        .route(
+            &path("/configuration/{name}/{value}"),
+            post(change_setting),
+            Who::Superuser,
+        )
+        .route("/geminga/v1/shards", get(shards), Who::Superuser)
 }
 
 async fn health(State(api): State<Api>) -> Result<&'static str, ApiError> {

@@ -1,12 +1,13 @@
 //! Clusters. Geminga talks to no other, so their records are a directory for operators and tools.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
-use axum::{Json, Router};
 use geminga_broker::BrokerError;
 use serde_json::{Map, Value, json};
 
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Name};
 use crate::{Api, lookup};
@@ -20,25 +21,29 @@ const URLS: [&str; 4] = [
     "brokerServiceUrlTls",
 ];
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     const CLUSTER: &str = "/admin/v2/clusters/{cluster}";
-    Router::new()
-        .route("/admin/v2/clusters", get(list))
+    Routes::new()
+        .route("/admin/v2/clusters", get(list), Who::AnyRole)
         .route(
             CLUSTER,
             get(describe).put(create).post(update).delete(delete),
+            Who::Superuser,
         )
         .route(
             &format!("{CLUSTER}/peers"),
             get(|api, name| none(api, name, json!([]))),
+            Who::Superuser,
         )
         .route(
             &format!("{CLUSTER}/failureDomains"),
             get(|api, name| none(api, name, json!({}))),
+            Who::Superuser,
         )
         .route(
             &format!("{CLUSTER}/namespaceIsolationPolicies"),
             get(|api, name| none(api, name, json!({}))),
+            Who::Superuser,
         )
 }
 

@@ -1,13 +1,14 @@
 //! Starting compaction, asking how it went, and dropping its view.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use axum::routing::{delete, get};
-use axum::{Json, Router};
 use geminga_broker::compaction::Status;
 use geminga_broker::{BrokerError, TopicName};
 
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::owner::{self, Call, OwnTopic};
 
@@ -16,11 +17,11 @@ const ROUTE: &str = "/compaction";
 /// Pulsar keeps the view in a subscription of this name, and drops it by deleting that.
 const VIEW_ROUTE: &str = "/subscription/__compaction";
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     let path = |rest| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
-    Router::new()
-        .route(&path(ROUTE), get(status).put(start))
-        .route(&path(VIEW_ROUTE), delete(drop_view))
+    Routes::new()
+        .route(&path(ROUTE), get(status).put(start), Who::Admin)
+        .route(&path(VIEW_ROUTE), delete(drop_view), Who::Admin)
 }
 
 /// A partition that refuses, say because it is being compacted, does not keep the others from it.

@@ -38,6 +38,7 @@ impl From<BrokerError> for ApiError {
             BrokerError::Exists(_)
             | BrokerError::Conflict(_)
             | BrokerError::IncompatibleSchema(_) => StatusCode::CONFLICT,
+            BrokerError::Forbidden(_) => StatusCode::FORBIDDEN,
             BrokerError::Malformed(_) => StatusCode::BAD_REQUEST,
             BrokerError::InvalidSchema(_) => StatusCode::UNPROCESSABLE_ENTITY,
             BrokerError::SubscriptionInUse

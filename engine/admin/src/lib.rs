@@ -1,5 +1,6 @@
 //! The HTTP port: Pulsar's admin and lookup routes, and Geminga's own for bookies.
 
+mod access;
 mod bookies;
 mod brokers;
 mod clusters;
@@ -9,22 +10,28 @@ mod extract;
 mod json;
 mod ledgers;
 mod lookup;
+pub mod metrics;
 mod namespaces;
 mod operations;
 mod owner;
 mod policies;
+mod resource_groups;
 mod schemas;
 mod server;
 mod subscriptions;
 mod topics;
 
-use axum::Router;
+use std::sync::Arc;
+
 use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::routing::get;
+use axum::{Extension, Router};
+use geminga_auth::Authenticator;
 use geminga_broker::BrokerHandle;
 use geminga_ledger_client::{Quorum, Roster};
 
+use crate::access::{Brokers, Gate, Routes, Who};
 use crate::error::ApiError;
 pub use crate::server::serve;
 
@@ -39,23 +46,66 @@ pub struct Services {
     pub bookies: Option<(Roster, Quorum)>,
 }
 
+impl Services {
+    pub fn standalone(broker: BrokerHandle, _shards: &geminga_shard::Shards) -> Self {
+        Self {
+            broker: Some(broker),
+            bookies: None,
+        }
+    }
+}
+
 /// What every handler of a broker is given.
 #[derive(Clone)]
 struct Api {
     broker: BrokerHandle,
+    brokers: Arc<Brokers>,
     http_port: u16,
 }
 
-fn routes(Services { broker, bookies }: Services, http_port: u16) -> Router {
-    let router = match broker {
-        Some(broker) => broker_routes(Api { broker, http_port }).fallback(unsupported),
+fn routes(
+    services: Services,
+    authenticator: Option<Authenticator>,
+    _metrics: metrics::Config,
+    http_port: u16,
+) -> Router {
+    let api = services.broker.map(|broker| Api {
+        brokers: Arc::new(Brokers::new(broker.clone())),
+        broker,
+        http_port,
+    });
+    let gate = Gate {
+        authenticator,
+        brokers: api.as_ref().map(|api| api.brokers.clone()),
+    };
+    let router = match api {
+        Some(api) => broker_routes().into_router(api).fallback(unsupported),
         None => Router::new().fallback(no_broker),
     };
     router
-        .merge(bookies.map_or_else(bookies::routes_when_standalone, bookies::routes))
-        .route("/status.html", get("OK"))
+        .merge(match services.bookies {
+            Some(state) => bookies::routes().into_router(state),
+            None => bookies::routes_when_standalone().into_router(()),
+        })
+        .merge(node_routes().into_router(()))
         .method_not_allowed_fallback(unsupported)
         .layer(DefaultBodyLimit::max(extract::BODY_BYTES_MAX))
+        .layer(Extension(gate))
+}
+
+/// The pattern of every route that a node with all the roles has.
+pub fn paths() -> Vec<String> {
+    let (broker, bookies) = (broker_routes(), bookies::routes());
+    [
+        broker.into_paths(),
+        bookies.into_paths(),
+        node_routes().into_paths(),
+    ]
+    .concat()
+}
+
+fn node_routes() -> Routes {
+    Routes::new().route("/status.html", get("OK"), Who::Anyone)
 }
 
 /// A connection keeps the routes that it began with, so these close it.
@@ -66,8 +116,8 @@ fn routes_while_starting() -> Router {
     })
 }
 
-fn broker_routes(api: Api) -> Router {
-    Router::new()
+fn broker_routes() -> Routes<Api> {
+    Routes::new()
         .merge(brokers::routes())
         .merge(clusters::routes())
         .merge(lookup::routes())
@@ -75,10 +125,10 @@ fn broker_routes(api: Api) -> Router {
         .merge(topics::routes())
         .merge(compaction::routes())
         .merge(operations::routes())
+        .merge(resource_groups::routes())
         .merge(schemas::routes())
         .merge(subscriptions::routes())
         .merge(namespaces::routes())
-        .with_state(api)
 }
 
 /// Not 404, which Pulsar's tools take to mean that the topic or policy does not exist.

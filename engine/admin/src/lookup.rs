@@ -2,25 +2,28 @@
 
 use std::net::Ipv6Addr;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::get;
-use axum::{Json, Router};
 use geminga_broker::BrokerError;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Query, Topic};
 use crate::owner::OwnTopic;
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     const TOPIC: &str = "/lookup/v2/topic/{domain}/{tenant}/{namespace}/{topic}";
-    Router::new()
-        .route(TOPIC, get(look_up))
-        .route(&format!("{TOPIC}/bundle"), get(bundle))
+    Routes::new().route(TOPIC, get(look_up), Who::User).route(
+        &format!("{TOPIC}/bundle"),
+        get(bundle),
+        Who::User,
+    )
 }
 
 #[derive(Default, Deserialize)]

@@ -4,39 +4,54 @@ use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::routing::{get, put};
-use axum::{Json, Router};
+use axum::{Extension, Json};
 use futures::{StreamExt, TryStreamExt};
-use geminga_broker::{BrokerError, BundleRange, Level, NamespaceName};
+use geminga_broker::permission::Need;
+use geminga_broker::{BrokerError, BundleRange, Level, NamespaceName, policy};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::access::{Caller, Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Deletion, Query, Scope, Tenant, path};
 use crate::{Api, NAMESPACE, TENANT, operations};
 
 const DELETIONS_AT_ONCE: usize = 16;
 
+/// Those that Pulsar's `Policies` has inside `auth_policies`.
+const GRANT_FIELDS: [&str; 2] = ["namespace_auth", "subscription_auth_roles"];
+
 type Done = Result<StatusCode, ApiError>;
 
-pub(crate) fn routes() -> Router<Api> {
-    Router::new()
-        .route("/admin/v2/tenants", get(list_tenants))
+pub(crate) fn routes() -> Routes<Api> {
+    Routes::new()
+        .route("/admin/v2/tenants", get(list_tenants), Who::Superuser)
         .route(
             TENANT,
             get(tenant)
                 .put(create_tenant)
                 .post(update_tenant)
                 .delete(delete_tenant),
+            (Who::Admin, Who::Superuser),
         )
-        .route("/admin/v2/namespaces/{tenant}", get(list))
-        .route(NAMESPACE, get(policies).put(create).delete(delete))
-        .route(&format!("{NAMESPACE}/unload"), put(unload))
-        .route(&format!("{NAMESPACE}/bundles"), get(bundles))
+        .route("/admin/v2/namespaces/{tenant}", get(list), Who::Admin)
+        .route(
+            NAMESPACE,
+            get(policies).put(create).delete(delete),
+            Who::Admin,
+        )
+        .route(&format!("{NAMESPACE}/unload"), put(unload), Who::Superuser)
+        .route(&format!("{NAMESPACE}/bundles"), get(bundles), Who::User)
         .route(
             &format!("{NAMESPACE}/{{bundle}}/unload"),
             put(unload_bundle),
+            Who::Superuser,
         )
-        .route(&format!("{NAMESPACE}/{{bundle}}/split"), put(split_bundle))
+        .route(
+            &format!("{NAMESPACE}/{{bundle}}/split"),
+            put(split_bundle),
+            Who::Superuser,
+        )
 }
 
 async fn list_tenants(State(api): State<Api>) -> Result<Json<Vec<String>>, ApiError> {
@@ -133,7 +148,12 @@ impl NewBundles {
     }
 }
 
-async fn create(State(api): State<Api>, scope: Scope, Body(body): Body<NewNamespace>) -> Done {
+async fn create(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+    scope: Scope,
+    Body(body): Body<NewNamespace>,
+) -> Done {
     let NewNamespace {
         bundles,
         bare_bundles,
@@ -143,9 +163,15 @@ async fn create(State(api): State<Api>, scope: Scope, Body(body): Body<NewNamesp
     if let Some(Value::Array(clusters)) = fields.get_mut("replication_clusters") {
         clusters.retain(|name| name != "");
     }
-    let grants = (fields.get_mut("auth_policies"))
-        .and_then(|all| all.as_object_mut()?.remove("namespace_auth"));
-    fields.extend(grants.map(|grants| ("namespace_auth".into(), grants)));
+    for field in GRANT_FIELDS {
+        let grants =
+            (fields.get_mut("auth_policies")).and_then(|all| all.as_object_mut()?.remove(field));
+        fields.extend(grants.map(|grants| (field.into(), grants)));
+    }
+    for policy in Vec::from_iter(policy::named_by(&fields)) {
+        let need = Need::Policy(Level::Namespace(scope.namespace.clone()), policy);
+        caller.must_have(&api.broker, need).await?;
+    }
     let bundles = bundles.unwrap_or(bare_bundles).count()?;
     api.broker
         .create_namespace(scope.namespace, fields, bundles)
@@ -161,11 +187,12 @@ async fn policies(
         .broker
         .policy_fields(Level::Namespace(scope.namespace.clone()))
         .await?;
-    let grants = fields.remove("namespace_auth").unwrap_or_else(|| json!({}));
+    let grants =
+        GRANT_FIELDS.map(|field| (field.into(), fields.remove(field).unwrap_or(json!({}))));
     let clusters = json!([api.broker.identity().cluster_name]);
     let Json(bundles) = bundles(State(api), scope).await?;
     fields.extend([
-        ("auth_policies".into(), json!({ "namespace_auth": grants })),
+        ("auth_policies".into(), Map::from_iter(grants).into()),
         ("bundles".into(), bundles),
         ("offload_threshold".into(), json!(-1)),
         ("replication_clusters".into(), clusters),

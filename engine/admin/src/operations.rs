@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use axum::routing::{delete, get, post, put};
-use axum::{Json, Router};
 use geminga_broker::{
     BrokerError, EntryRef, InternalStats, PartitionedStats, TopicName, TopicStats,
 };
@@ -13,30 +13,44 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Query, Topic};
 use crate::owner::{self, Call, OwnTopic};
 
 type Reply<T> = Result<Json<T>, ApiError>;
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     let path =
         |rest: &str| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
-    Router::new()
-        .route(&path("/stats"), get(stats))
-        .route(&path("/partitioned-stats"), get(partitioned_stats))
-        .route(&path("/internalStats"), get(internal_stats))
+    Routes::new()
+        .route(&path("/stats"), get(stats), Who::User)
+        .route(
+            &path("/partitioned-stats"),
+            get(partitioned_stats),
+            Who::User,
+        )
+        .route(&path("/internalStats"), get(internal_stats), Who::User)
         .route(
             &path("/partitioned-internalStats"),
             get(partitioned_internal_stats),
+            Who::User,
         )
-        .route(&path("/lastMessageId"), get(last_message_id))
-        .route(&path("/unload"), put(unload))
-        .route(&path("/terminate"), post(terminate))
-        .route(&path("/terminate/partitions"), post(terminate_partitions))
-        .route(&path(""), delete(delete_plain))
-        .route(&path("/partitions"), delete(delete_partitioned))
-        .route(&path("/deletion"), get(check_unused).put(erase_partition))
+        .route(&path("/lastMessageId"), get(last_message_id), Who::Consumer)
+        .route(&path("/unload"), put(unload), Who::Admin)
+        .route(&path("/terminate"), post(terminate), Who::Admin)
+        .route(
+            &path("/terminate/partitions"),
+            post(terminate_partitions),
+            Who::Admin,
+        )
+        .route(&path(""), delete(delete_plain), Who::Admin)
+        .route(&path("/partitions"), delete(delete_partitioned), Who::Admin)
+        .route(
+            &path("/deletion"),
+            get(check_unused).put(erase_partition),
+            Who::Admin,
+        )
 }
 
 /// Backlogs are always exact and sized, so the parameters that ask for that change nothing.

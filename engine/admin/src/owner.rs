@@ -94,7 +94,7 @@ pub(crate) async fn at_owner<T: DeserializeOwned, F: Future<Output = Result<T, B
 ) -> Result<T, ApiError> {
     match api.broker.find_owner(topic.clone(), false).await? {
         Owner::Here => Ok(here(topic).await?),
-        Owner::Elsewhere(owner) => ask(&owner, &topic, call.clone()).await,
+        Owner::Elsewhere(owner) => ask(api, &owner, &topic, call.clone()).await,
     }
 }
 
@@ -123,6 +123,7 @@ pub(crate) async fn each_partition<T, F: Future<Output = Result<T, ApiError>>>(
 }
 
 async fn ask<T: DeserializeOwned>(
+    api: &Api,
     owner: &Member,
     topic: &TopicName,
     call: Call,
@@ -132,14 +133,15 @@ async fn ask<T: DeserializeOwned>(
         route,
         body,
     } = call;
-    let url = format!(
-        "http://{}/admin/v2/{}persistent/{}/{}{route}{}{REDIRECTED}",
-        owner.http_address,
+    let target = format!(
+        "/admin/v2/{}persistent/{}/{}{route}{}{REDIRECTED}",
         if topic.is_persistent() { "" } else { "non-" },
         topic.namespace(),
         encoded(topic.local_name()),
         if route.contains('?') { '&' } else { '?' },
     );
+    let signature = api.brokers.sign(&method, &target).await?;
+    let url = format!("http://{}{target}", owner.http_address);
     let asked = tokio::task::spawn_blocking(move || {
         // A redirect means that the topic is moving, and the client may as well try again.
         let agent = ureq::Agent::config_builder()
@@ -150,7 +152,10 @@ async fn ask<T: DeserializeOwned>(
             .build()
             .new_agent();
         let call = || {
-            let request = Request::builder().method(method).uri(&url);
+            let mut request = Request::builder().method(method).uri(&url);
+            if let Some((name, value)) = signature {
+                request = request.header(name, value);
+            }
             let response = match body.is_empty() {
                 true => agent.run(request.body(())?)?,
                 false => agent.run(request.body(body)?)?,

@@ -2,28 +2,31 @@
 
 use std::collections::BTreeMap;
 
+use axum::Json;
 use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
+use axum::routing::{MethodRouter, delete, get, post};
+use geminga_broker::permission::SUBSCRIPTION_ROLES;
 use geminga_broker::policy::{Change, Form};
 use geminga_broker::{BrokerError, Level, POLICIES, Policy, TenantName};
 use serde_json::{Map, Value};
 
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{self, Body, Query, Scope, Topic};
 use crate::{Api, NAMESPACE, TENANT, TOPIC};
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     const ALL: &str = "/geminga/v1/policies/{tenant}";
-    let mut router = Router::new()
-        .route(ALL, get(read_all))
-        .route(&format!("{ALL}/{{namespace}}"), get(read_all))
+    let mut router = Routes::new()
+        .route(ALL, get(read_all), Who::Admin)
+        .route(&format!("{ALL}/{{namespace}}"), get(read_all), Who::Admin)
         .route(
             &format!("{ALL}/{{namespace}}/{{domain}}/{{topic}}"),
             get(read_all),
+            Who::Admin,
         );
     for policy in POLICIES {
         let on_topic = policy.topic_route.map(|route| (TOPIC, route));
@@ -32,26 +35,45 @@ pub(crate) fn routes() -> Router<Api> {
             .chain(on_topic)
         {
             let path = format!("{base}/{route}");
+            let who = (Who::Admin, Who::SetterOf(policy));
             let reading = get(move |api, request| read(api, request, policy));
-            router = match policy.form {
-                Form::EntryByQuery(..) => router
-                    .route(&format!("{path}Map"), reading)
-                    .route(&path, changing(policy)),
-                Form::EntryByPath => router
-                    .route(&path, reading)
-                    .route(&format!("{path}/{{key}}"), changing(policy)),
-                _ => router.route(&path, reading.merge(changing(policy))),
-            };
+            router =
+                match policy.form {
+                    Form::EntryByQuery(..) => router
+                        .route(&format!("{path}Map"), reading, who)
+                        .route(&path, changing(policy), who),
+                    Form::EntryByPath if policy.name == SUBSCRIPTION_ROLES => router
+                        .route(&path, reading, who)
+                        .route(
+                            &format!("{path}/{{key}}"),
+                            setting(policy).delete(revoke),
+                            who,
+                        )
+                        .route(
+                            &format!("{base}/permissions/{{key}}/{{role}}"),
+                            delete(revoke),
+                            who,
+                        ),
+                    Form::EntryByPath => router.route(&path, reading, who).route(
+                        &format!("{path}/{{key}}"),
+                        changing(policy),
+                        who,
+                    ),
+                    _ => router.route(&path, reading.merge(changing(policy)), who),
+                };
         }
     }
+    let properties = (Who::Admin, Who::SetterOf(properties()));
     router
         .route(
             &format!("{NAMESPACE}/property/{{key}}"),
             get(property).delete(remove_property),
+            properties,
         )
         .route(
             &format!("{NAMESPACE}/property/{{key}}/{{value}}"),
             post(set_property).put(set_property),
+            properties,
         )
 }
 
@@ -148,7 +170,7 @@ async fn read_all(
 }
 
 /// Pulsar sets some policies by PUT and others by POST, and not alike at each level. Either will do.
-fn changing(policy: &'static Policy) -> MethodRouter<Api> {
+fn setting(policy: &'static Policy) -> MethodRouter<Api> {
     let set = move |api, request: Request, Body(body): Body<Value>| async move {
         let in_query =
             (request.query.get(policy.name)).filter(|_| policy.form == Form::BodyOrQuery);
@@ -162,12 +184,26 @@ fn changing(policy: &'static Policy) -> MethodRouter<Api> {
         };
         apply(api, request.level, policy, change).await
     };
-    post(set).put(set).delete(move |api, request: Request| {
+    post(set).put(set)
+}
+
+fn changing(policy: &'static Policy) -> MethodRouter<Api> {
+    setting(policy).delete(move |api, request: Request| {
         let change = request
             .entry(policy)
             .map_or(Change::Remove, Change::RemoveEntry);
         apply(api, request.level, policy, change)
     })
+}
+
+/// Takes a role off a subscription's list. One called `subscription` has a route of its own.
+async fn revoke(api: State<Api>, request: Request) -> Result<StatusCode, ApiError> {
+    let change = match request.path.get("role") {
+        Some(role) => Change::RemoveItem(request.part("key"), role.clone()),
+        None => Change::RemoveItem("subscription".into(), request.part("key")),
+    };
+    let policy = Policy::named(SUBSCRIPTION_ROLES).expect("the table has subscriptions' roles");
+    apply(api, request.level, policy, change).await
 }
 
 async fn apply(

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Request, State};
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, Path, Request, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use geminga_broker::BrokerError;
 use geminga_broker::schema::{SCHEMA_BYTES_MAX, Schema, SchemaVersion, StoredSchema, type_name};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Query, Topic};
 
@@ -22,16 +23,21 @@ const UPLOAD_BYTES_MAX: usize = 2 * SCHEMA_BYTES_MAX + 1024;
 type Reply = Result<Json<Value>, ApiError>;
 type Accepted = Result<(StatusCode, Json<Value>), ApiError>;
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     let path = |rest: &str| format!("/admin/v2/schemas/{{tenant}}/{{namespace}}/{{topic}}/{rest}");
-    Router::new()
-        .route(&path("schema"), get(latest).post(upload).delete(delete))
-        .route(&path("schema/{version}"), get(numbered))
-        .route(&path("schemas"), get(all))
-        .route(&path("metadata"), get(metadata))
-        .route(&path("compatibility"), post(test))
-        .route(&path("version"), post(find))
-        .layer(DefaultBodyLimit::max(UPLOAD_BYTES_MAX))
+    Routes::new()
+        .route(
+            &path("schema"),
+            get(latest).post(upload),
+            (Who::User, Who::Producer),
+        )
+        .route(&path("schema"), axum::routing::delete(delete), Who::Admin)
+        .route(&path("schema/{version}"), get(numbered), Who::User)
+        .route(&path("schemas"), get(all), Who::User)
+        .route(&path("metadata"), get(metadata), Who::User)
+        .route(&path("compatibility"), post(test), Who::User)
+        .route(&path("version"), post(find), Who::User)
+        .with_bodies_up_to(UPLOAD_BYTES_MAX)
 }
 
 /// The schema in a request's body.

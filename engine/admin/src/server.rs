@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
+use geminga_auth::Authenticator;
 use geminga_shard::sync::Stop;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -31,6 +32,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub async fn serve(
     listener: std::net::TcpListener,
     connections_max: usize,
+    authenticator: Option<Authenticator>,
+    metrics: crate::metrics::Config,
     mut services: oneshot::Receiver<Services>,
     stop: Stop,
 ) -> io::Result<()> {
@@ -50,7 +53,12 @@ pub async fn serve(
             next = next => next,
         };
         if let Ok(Some(services)) = services.try_recv() {
-            service = TowerToHyperService::new(routes(services, http_port));
+            service = TowerToHyperService::new(routes(
+                services,
+                authenticator.clone(),
+                metrics.clone(),
+                http_port,
+            ));
         }
         match accepted {
             Ok((stream, client)) => {

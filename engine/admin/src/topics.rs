@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::iter::once;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
-use axum::{Json, Router};
 use futures::StreamExt;
 use geminga_broker::{BrokerError, BundleRange, Domain, TopicDefinition};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Deletion, Query, Scope, Topic};
 use crate::{Api, NAMESPACE, TOPIC, operations, subscriptions};
@@ -23,29 +24,33 @@ const NAMES_AT_ONCE: usize = 256;
 type Properties = BTreeMap<String, String>;
 type Reply<T> = Result<Json<T>, ApiError>;
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     const TOPICS: &str = "/admin/v2/{domain}/{tenant}/{namespace}";
-    Router::new()
-        .route(&format!("{NAMESPACE}/topics"), get(list))
-        .route(TOPICS, get(list))
+    Routes::new()
+        .route(&format!("{NAMESPACE}/topics"), get(list), Who::User)
+        .route(TOPICS, get(list), Who::User)
         .route(
             &format!("{TOPICS}/partitioned"),
             get(list_partitioned)
                 .put(create_named_partitioned)
                 .delete(delete_named_partitioned),
+            (Who::User, Who::Admin),
         )
-        .route(TOPIC, put(create))
+        .route(TOPIC, put(create), Who::Admin)
         .route(
             &format!("{TOPIC}/partitions"),
             get(partitions).put(create_partitioned).post(grow),
+            (Who::User, Who::Admin),
         )
         .route(
             &format!("{TOPIC}/createMissedPartitions"),
             post(create_missed_partitions),
+            Who::Admin,
         )
         .route(
             &format!("{TOPIC}/properties"),
             get(properties).put(add_properties).delete(remove_property),
+            (Who::User, Who::Admin),
         )
 }
 

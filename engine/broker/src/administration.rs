@@ -32,8 +32,13 @@ impl BrokerHandle {
 
     pub async fn update_tenant(&self, name: TenantName, tenant: Tenant) -> Result<(), BrokerError> {
         self.check_clusters(&tenant.allowed_clusters).await?;
-        self.in_catalog(async move |catalog| catalog.update_tenant(&name, &tenant).await)
-            .await
+        // On a shard, so that a caller who gives up cannot leave a former admin attached.
+        self.call(ShardId(0), async move |broker| {
+            let stored = broker.topics.catalog.update_tenant(&name, &tenant).await;
+            let level = crate::Level::Tenant(name);
+            stored.and(broker.handle.reapply_policies(&level).await)
+        })
+        .await
     }
 
     /// It must have no namespaces.

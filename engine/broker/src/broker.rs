@@ -51,6 +51,7 @@ impl BrokerSeed {
         let catalog = Catalog::new(metadata.clone(), logs.clone(), &config);
         let cluster = handle.identity().cluster.clone();
         let ownership = cluster.map(|cluster| Ownership::new(cluster, handle.draining().clone()));
+        let authorizes = handle.identity().authenticator.is_some();
         let broker = Rc::new(Broker {
             shard,
             handle,
@@ -59,6 +60,7 @@ impl BrokerSeed {
             topics: Topics::new(
                 Shared {
                     config,
+                    authorizes,
                     logs,
                     metadata,
                     created_while_full: Cell::new(0),

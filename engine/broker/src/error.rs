@@ -35,6 +35,8 @@ pub enum BrokerError {
     Checksum,
     #[error("{0}")]
     NotAllowed(String),
+    #[error("{0}")]
+    Forbidden(String),
     /// Anything else that a request names and that is not there.
     #[error("{0}")]
     Missing(String),
@@ -91,6 +93,7 @@ impl BrokerError {
             Self::ProducerFenced(_) => ServerError::ProducerFenced,
             Self::Terminated => ServerError::TopicTerminatedError,
             Self::IncompatibleSchema(_) | Self::InvalidSchema(_) => ServerError::IncompatibleSchema,
+            Self::Forbidden(_) => ServerError::AuthorizationError,
             Self::Checksum => ServerError::ChecksumError,
             // Not the code for an invalid name, on which the C++ client retries until its time-out.
             Self::InvalidName(_)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::channel::oneshot;
 use futures::future::join_all;
+use geminga_auth::Authenticator;
 use geminga_shard::mailbox::{self, Sender};
 use geminga_shard::net::Listener;
 use geminga_shard::sync::Stop;
@@ -26,6 +27,8 @@ pub struct Identity {
     pub advertise: Option<String>,
     /// `None` for a lone broker.
     pub cluster: Option<Cluster>,
+    /// `None` lets every client do everything.
+    pub authenticator: Option<Authenticator>,
 }
 
 /// Usable from any thread and any runtime.

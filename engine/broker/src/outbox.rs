@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::task::Waker;
 
 use bytes::Bytes;
+use geminga_auth::Principal;
 use geminga_netproto::link::SendQueue;
 use geminga_netproto::pulsar::{self, Command};
 use geminga_shard::sync::Notify;
@@ -26,6 +27,8 @@ pub(crate) const EXTRA_BYTES_MAX: usize = 2 << 20;
 pub(crate) struct Client {
     pub address: SocketAddr,
     pub version: String,
+    /// `None` if authentication is off.
+    pub principal: Option<Principal>,
 }
 
 pub(crate) struct Outbox {

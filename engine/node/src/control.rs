@@ -5,7 +5,6 @@ use std::pin::pin;
 use anyhow::{Context, Result, bail};
 use futures::channel::oneshot;
 use futures::future::{Either, select};
-use geminga_admin::Services;
 use geminga_shard::Shards;
 use geminga_shard::sync::Stop;
 
@@ -37,16 +36,12 @@ async fn live(
     ready: oneshot::Sender<Ready>,
     stop: Stop,
 ) -> Result<()> {
-    let quorum = options.ledgers.quorum;
     // The start may wait for ever, and can be cut short anywhere, as a crash would.
     let node = match select(pin!(node::start(shards, options, store)), stop.wait()).await {
         Either::Left((started, _)) => started?,
         Either::Right(_) => return Ok(()),
     };
-    let services = Services {
-        broker: node.broker.clone(),
-        bookies: Some((node.roster.clone(), quorum)),
-    };
+    let services = node.services();
     drop(ready.send(Ready {
         services,
         peer_address: node.peer_address,

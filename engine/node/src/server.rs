@@ -13,6 +13,7 @@ use bytesize::ByteSize;
 use futures::channel::oneshot;
 use futures::future::{Either, OptionFuture, select};
 use geminga_admin::Services;
+use geminga_auth::Authenticator;
 use geminga_bookie::Storage;
 use geminga_coord::Metadata;
 use geminga_coord::embedded::Embedded;
@@ -22,7 +23,7 @@ use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, Shards, ShardsConfig};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
-use tracing::{Level, field, info};
+use tracing::{Level, field, info, warn};
 
 use crate::config::{Config, Keys, Membership, MetadataUrl, Roles};
 use crate::directories::Directories;
@@ -79,6 +80,7 @@ fn run(config: Config, membership: Option<Membership>) -> Result<()> {
 async fn serve(Config { keys, resources }: Config, membership: Option<Membership>) -> Result<()> {
     let mut signals = Signals::listen()?;
     let roles = membership.as_ref().map_or(Roles::ALL, |it| it.roles);
+    let authenticator = Authenticator::load(&keys.auth)?;
     let directories = Directories::claim(&keys, roles)?;
     try_ports(
         &keys,
@@ -125,6 +127,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             max_connections: resources.pulsar_connections_max,
             ..keys.broker.clone()
         },
+        authenticator: authenticator.clone(),
     };
     let mut etcd = None;
     let own_store = embedded.as_ref().map(Embedded::metadata);
@@ -133,7 +136,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         Some(membership) => {
             let store = match (own_store, membership.metadata.clone()) {
                 (_, MetadataUrl::Etcd(members)) => {
-                    Store::At(etcd.insert(Etcd::start(&members)?).metadata())
+                    Store::At(etcd.insert(Etcd::start(&members, &keys.etcd)?).metadata())
                 }
                 (Some(metadata), MetadataUrl::Coord(_)) => Store::At(metadata),
                 (None, MetadataUrl::Coord(address)) => Store::Behind(address),
@@ -147,6 +150,8 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     let admin = geminga_admin::serve(
         http,
         resources.http_connections_max,
+        authenticator,
+        keys.metrics.clone(),
         has_services,
         stop_http.clone(),
     );
@@ -164,6 +169,9 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             Ok(ready) = &mut life.is_ready, if services.is_some() => {
                 let pulsar = ready.services.broker.as_ref().map(|it| format!("pulsar://{}", it.identity().address));
                 drop(services.take().map(|it| it.send(ready.services)));
+                if !keys.auth.is_on() && !keys.bind.0.is_loopback() {
+                    warn!("listening on {} without authentication: whoever can reach it may do anything", keys.bind.0);
+                }
                 info!(
                     pulsar = pulsar.map(field::display),
                     http = %format_args!("http://{http_address}"),
@@ -200,11 +208,8 @@ fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metada
         (Stop::new(), oneshot::channel(), oneshot::channel());
     let (all, told) = (shards.clone(), stop.wait());
     let live = async move || {
-        let server = standalone::start(all, options, metadata).await?;
-        let services = Services {
-            broker: Some(server.broker()),
-            bookies: None,
-        };
+        let server = standalone::start(all.clone(), options, metadata).await?;
+        let services = Services::standalone(server.broker(), &all);
         drop(ready.send(Ready {
             services,
             peer_address: None,

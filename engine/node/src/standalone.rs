@@ -33,6 +33,7 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
         address: listener.local_addr(),
         advertise: options.advertise.clone(),
         cluster: None,
+        authenticator: options.authenticator.clone(),
     };
     let (broker, brokers) = BrokerHandle::new(identity, &options.broker, shards.count());
     let mut server = Standalone {

@@ -21,6 +21,7 @@ pub struct Options {
     pub storage: geminga_bookie::Config,
     pub log: geminga_log::Config,
     pub broker: geminga_broker::Config,
+    pub authenticator: Option<geminga_auth::Authenticator>,
 }
 
 /// Sixteenths of the memory budget for the bookie's caches, and for buffers: sockets, the tail

@@ -45,7 +45,10 @@ impl Cluster {
                 (metadata, None)
             }
             Some(("etcd", members)) => {
-                let etcd = Etcd::start(&members.split(',').map(str::trim).collect::<Vec<_>>())?;
+                let etcd = Etcd::start(
+                    &members.split(',').map(str::trim).collect::<Vec<_>>(),
+                    &Default::default(),
+                )?;
                 (etcd.metadata(), Some(etcd))
             }
             _ => bail!("--metadata must be coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]"),

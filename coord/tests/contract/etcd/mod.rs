@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A client, once it is served.
 async fn connect(addresses: &[impl AsRef<str>]) -> (Etcd, Metadata) {
-    let etcd = Etcd::start(addresses).unwrap();
+    let etcd = Etcd::start(addresses, &Default::default()).unwrap();
     let store = etcd.metadata();
     answers(&store).await;
     (etcd, store)
@@ -46,7 +46,7 @@ fn etcd_keeps_the_contract() {
 #[ignore = "needs etcd: run tests/etcd"]
 fn an_older_etcd_is_refused_with_the_remedy() {
     let cluster = Cluster::start("etcd-old", 1, &[]);
-    let etcd = Etcd::start(&cluster.clients).unwrap();
+    let etcd = Etcd::start(&cluster.clients, &Default::default()).unwrap();
     let refusal = block_on(etcd.metadata().settle(Txn::new().put("/a", text("")))).unwrap();
     let Err(MetadataError::Failed(reason)) = refusal else {
         panic!("{refusal:?}");

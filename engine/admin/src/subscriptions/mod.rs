@@ -6,18 +6,20 @@ mod namespaces;
 mod parameters;
 mod partitions;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post, put};
-use axum::{Json, Router};
 use geminga_broker::subscription::{Change, MessageId, Properties, Target};
 use geminga_broker::{BrokerError, TopicName};
 use serde::Deserialize;
 
-use self::parameters::{Number, Place, Subscription};
+pub(crate) use self::parameters::Subscription;
+use self::parameters::{Number, Place};
 pub(crate) use self::partitions::copy_to_partitions;
 use self::partitions::{apply, apply_to_all, check_single};
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Query};
 use crate::owner::OwnTopic;
@@ -26,35 +28,70 @@ type Done = Result<StatusCode, ApiError>;
 
 const DONE: Done = Ok(StatusCode::NO_CONTENT);
 
-pub(crate) fn routes() -> Router<Api> {
+pub(crate) fn routes() -> Routes<Api> {
     let topic =
         |rest: &str| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
     let subscription = |rest: &str| topic(&format!("/subscription/{{subscription}}{rest}"));
-    Router::new()
-        .route(&topic("/subscriptions"), get(list))
-        .route(&subscription(""), put(create).delete(delete))
+    Routes::new()
+        .route(&topic("/subscriptions"), get(list), Who::Consumer)
+        .route(&subscription(""), put(create).delete(delete), Who::Consumer)
         .route(
             &subscription("/properties"),
             get(properties).put(set_properties),
+            Who::Consumer,
         )
-        .route(&subscription("/resetcursor"), post(reset_to_id))
-        .route(&subscription("/resetcursor/{number}"), post(reset_to_time))
-        .route(&subscription("/skip/{number}"), post(skip))
-        .route(&subscription("/skip_all"), post(skip_all))
-        .route(&subscription("/expireMessages"), post(expire_through))
-        .route(&subscription("/expireMessages/{number}"), post(expire))
+        .route(
+            &subscription("/resetcursor"),
+            post(reset_to_id),
+            Who::Consumer,
+        )
+        .route(
+            &subscription("/resetcursor/{number}"),
+            post(reset_to_time),
+            Who::Consumer,
+        )
+        .route(&subscription("/skip/{number}"), post(skip), Who::Consumer)
+        .route(&subscription("/skip_all"), post(skip_all), Who::Consumer)
+        .route(
+            &subscription("/expireMessages"),
+            post(expire_through),
+            Who::Consumer,
+        )
+        .route(
+            &subscription("/expireMessages/{number}"),
+            post(expire),
+            Who::Consumer,
+        )
         .route(
             &topic("/all_subscription/expireMessages/{number}"),
             post(expire_for_all),
+            Who::Admin,
         )
-        .route(&subscription("/position/{number}"), get(messages::peek))
-        .route(&topic("/examinemessage"), get(messages::examine))
+        .route(
+            &subscription("/position/{number}"),
+            get(messages::peek),
+            Who::Consumer,
+        )
+        .route(
+            &topic("/examinemessage"),
+            get(messages::examine),
+            Who::Consumer,
+        )
         .route(
             &topic("/ledger/{ledger}/entry/{entry}"),
             get(messages::by_id),
+            Who::Consumer,
         )
-        .route(&topic("/messageid/{number}"), get(messages::id_at_time))
-        .route(&topic("/backlogSize"), put(messages::backlog_size))
+        .route(
+            &topic("/messageid/{number}"),
+            get(messages::id_at_time),
+            Who::Consumer,
+        )
+        .route(
+            &topic("/backlogSize"),
+            put(messages::backlog_size),
+            Who::Consumer,
+        )
         .merge(namespaces::routes())
 }
 

@@ -1,6 +1,5 @@
 //! Clearing backlogs, and removing a subscription, on every persistent topic of a namespace.
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::post;
@@ -12,17 +11,26 @@ use super::parameters::SubscriptionEverywhere;
 use super::partitions::{apply, apply_to_all, excuse};
 use super::{DONE, Done};
 use crate::Api;
+use crate::access::{Routes, Who};
 use crate::extract::Scope;
 
 /// Each may be working on many partitions.
 const TOPICS_AT_ONCE: usize = 8;
 
-pub(super) fn routes() -> Router<Api> {
+pub(super) fn routes() -> Routes<Api> {
     let path = |rest: &str| format!("/admin/v2/namespaces/{{tenant}}/{{namespace}}{rest}");
-    Router::new()
-        .route(&path("/clearBacklog"), post(clear_all))
-        .route(&path("/clearBacklog/{subscription}"), post(clear))
-        .route(&path("/unsubscribe/{subscription}"), post(unsubscribe))
+    Routes::new()
+        .route(&path("/clearBacklog"), post(clear_all), Who::Admin)
+        .route(
+            &path("/clearBacklog/{subscription}"),
+            post(clear),
+            Who::Admin,
+        )
+        .route(
+            &path("/unsubscribe/{subscription}"),
+            post(unsubscribe),
+            Who::Admin,
+        )
 }
 
 async fn clear_all(State(api): State<Api>, scope: Scope) -> Done {

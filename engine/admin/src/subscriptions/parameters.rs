@@ -14,7 +14,7 @@ use crate::owner::encoded;
 
 /// A subscription's name. Pulsar's tools encode it as a form value, with `+` for a space, and then
 /// once more as a part of the path.
-pub(super) struct Subscription(pub String);
+pub(crate) struct Subscription(pub String);
 
 impl Subscription {
     /// What follows a topic's path.
@@ -23,10 +23,10 @@ impl Subscription {
     }
 }
 
-impl FromRequestParts<Api> for Subscription {
+impl<S: Send + Sync> FromRequestParts<S> for Subscription {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         // A bare plus has not been through Java's encoding, and stands for itself.
         let segment = raw_segment(parts, "/admin/v2/d/t/n/topic/subscription/");
         let form_value = decoded(&segment.replace('+', "%252B"))?;

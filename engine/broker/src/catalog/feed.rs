@@ -26,7 +26,7 @@ const REST_MIN: Duration = Duration::from_millis(50);
 pub(crate) type Listing = Rc<[(TopicName, u32)]>;
 
 pub(crate) struct Feed {
-    namespace: NamespaceName,
+    pub namespace: NamespaceName,
     latest: RefCell<Listing>,
     /// The namespace's stamp before `latest` was read, if it has been. Held while reading.
     stamp: Mutex<Option<Option<Revision>>>,

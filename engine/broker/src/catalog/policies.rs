@@ -100,6 +100,14 @@ impl Catalog {
         }
     }
 
+    /// A write that leaves the level's policies as they are.
+    pub(super) async fn rewriting_policies(&self, level: &Level) -> Result<Txn, BrokerError> {
+        let stored = self.metadata.get(&key(level)).await?;
+        let unchanged = as_read(key(level), stored.as_ref().map(|stored| stored.revision));
+        let value = stored.map_or_else(|| Fields::encode(&Map::new()), |stored| stored.value);
+        Ok(unchanged.put(key(level), value))
+    }
+
     /// The condition that the level's owner exists.
     async fn still_there(&self, level: &Level) -> Result<Txn, BrokerError> {
         Ok(match level {

@@ -63,11 +63,16 @@ impl Catalog {
         tenant: &Tenant,
     ) -> Result<(), BrokerError> {
         let value = bounded(tenant.encode(), "A tenant")?;
-        while !self
-            .commit(self.read_tenant(name).await?.replace(value.clone()))
-            .await?
-        {}
-        Ok(())
+        loop {
+            // Brokers follow only policies, and must hear when an admin role is taken away.
+            let announcement = self
+                .rewriting_policies(&Level::Tenant(name.clone()))
+                .await?;
+            let update = self.read_tenant(name).await?.replace(value.clone());
+            if self.commit(update.and(announcement)).await? {
+                return Ok(());
+            }
+        }
     }
 
     /// It must have no namespaces.

@@ -14,6 +14,7 @@ use tracing::warn;
 use super::bindings::{Attachment, Opening};
 use super::session::{Id, Session};
 use crate::dispatch::{HashRanges, KeyAssignment};
+use crate::permission::{Action, Need};
 use crate::stats::Origin;
 use crate::subscription::{
     self, Confirmation, Consumer, ConsumerSpec, Kind, MessageId, Subscription, Target,
@@ -109,14 +110,19 @@ impl Session {
         if !consumer.name.is_empty() {
             name::check("consumer", &consumer.name).map_err(BrokerError::NotAllowed)?;
         }
-        let mut subscription = SubscriptionSpec::new(command.subscription, durable, start)?;
+        let name = command.subscription;
+        let mut subscription = SubscriptionSpec::new(name.clone(), durable, start)?;
         subscription.rollback = Some(rollback).filter(|rollback| !rollback.is_zero());
         subscription.properties = (command.subscription_properties.into_iter())
             .map(|pair| (pair.key, pair.value))
             .collect();
-        let topic = self.broker.topics.load(&topic_name, may_create).await?;
-        self.admit_consumer_schema(&topic, command.schema).await?;
-        topic.subscribe(&subscription, &consumer).await
+        let need = || Need::Topic(topic_name.clone(), Action::Consume(Some(name.clone())));
+        let attach = async || {
+            let topic = self.broker.topics.load(&topic_name, may_create).await?;
+            self.admit_consumer_schema(&topic, command.schema).await?;
+            topic.subscribe(&subscription, &consumer).await
+        };
+        (self.attach_if_authorized(need, attach, |consumer| consumer.detach())).await
     }
 
     pub(super) fn seek(self: &Rc<Self>, command: &CommandSeek) {

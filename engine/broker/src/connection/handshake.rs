@@ -4,22 +4,25 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use geminga_netproto::link::{FrameReader, LinkError};
-use geminga_netproto::pulsar::proto::{CommandConnect, CommandConnected, FeatureFlags};
+use geminga_netproto::link::{FrameReader, LinkError, SendQueue};
+use geminga_netproto::pulsar::proto::{
+    CommandConnect, CommandConnected, CommandError, FeatureFlags, ServerError,
+};
 use geminga_netproto::pulsar::{self, Command};
 use geminga_shard::net::{Listener, Stream};
 use geminga_shard::{Charge, ShardId, time};
 use tracing::warn;
 
+use super::credential::Credential;
 use super::liveness::HOARDING_MAX;
 use super::socket::Socket;
 use super::{Hangup, lookup};
 use crate::BrokerHandle;
 use crate::broker::Broker;
-use crate::outbox::{Client, Outbox};
+use crate::outbox::{Client, Outbox, UNASKED};
 
 /// Room for a long token or certificate chain. Larger frames need a connection first.
 const CONNECT_BYTES_MAX: usize = 256 << 10;
@@ -136,12 +139,27 @@ async fn serve(
     leftover: Vec<u8>,
 ) {
     let config = broker.config();
+    let credential = match &broker.handle.identity().authenticator {
+        None => None,
+        Some(with) => match Box::pin(Credential::establish(with, connect, None)).await {
+            Ok(credential) => Some(credential),
+            Err(hangup) => {
+                turn_away(&broker, &stream, &hangup);
+                return hangup.log(address);
+            }
+        },
+    };
     let version = connect
         .client_version
         .chars()
         .take(VERSION_CHARS_MAX)
         .collect();
-    let outbox = Outbox::new(Client { address, version }, broker.pool.clone());
+    let client = Client {
+        address,
+        version,
+        principal: credential.as_ref().map(|it| it.principal().clone()),
+    };
+    let outbox = Outbox::new(client, broker.pool.clone());
     outbox.send(CommandConnected {
         server_version: concat!("Geminga ", env!("CARGO_PKG_VERSION")).into(),
         protocol_version: Some(connect.protocol_version().min(pulsar::PROTOCOL_VERSION)),
@@ -159,8 +177,20 @@ async fn serve(
     );
     frames.push_leftover(&leftover);
     drop(leftover);
-    Socket::new(broker, stream, frames, outbox)
+    Socket::new(broker, stream, frames, outbox, credential)
         .run()
         .await
         .log(address);
+}
+
+/// Nothing has been sent yet, so the socket has room.
+fn turn_away(broker: &Broker, stream: &Stream, hangup: &Hangup) {
+    let mut queue = SendQueue::new(broker.pool.clone());
+    let error = CommandError {
+        request_id: UNASKED,
+        error: ServerError::AuthenticationError.into(),
+        message: hangup.to_string(),
+    };
+    pulsar::encode(&mut queue, error);
+    let _ = queue.poll_flush(&mut Context::from_waker(Waker::noop()), stream);
 }

@@ -19,6 +19,7 @@ use super::session::Session;
 use crate::catalog::selection::{Pattern, Selection, hash};
 use crate::catalog::{Feed, Listing};
 use crate::line::Waiter;
+use crate::permission::Need;
 use crate::{BrokerError, Domain, NamespaceName};
 
 /// Of one connection, for watchers and for requests that wait their turn. Each holds a pattern.
@@ -67,7 +68,7 @@ impl Session {
         let known = u32::from_str_radix(command.topics_hash(), 16).ok();
         self.spawn(async move |session| {
             let listed = async {
-                let _turn = session.listing_turn().await?;
+                let _turn = session.listing_turn(&namespace).await?;
                 let topics = match session.broker.topics.catalog.feed(&namespace).await {
                     Err(BrokerError::NoNamespace(_)) => Listing::default(),
                     feed => feed?.latest(),
@@ -118,7 +119,7 @@ impl Session {
         self.watchers.ends.borrow_mut().insert(id, end.clone());
         self.spawn(async move |session| {
             let listed = async {
-                let _turn = session.listing_turn().await?;
+                let _turn = session.listing_turn(&namespace).await?;
                 let feed = session.broker.topics.catalog.feed(&namespace).await?;
                 let topics = feed.latest();
                 Ok((selection.names(&topics).await?, feed, topics))
@@ -178,7 +179,7 @@ impl Session {
     ) -> Result<(), BrokerError> {
         loop {
             feed.after(&told).await;
-            let _turn = self.listing_turn().await?;
+            let _turn = self.listing_turn(&feed.namespace).await?;
             let before = selection.names(&told).await?;
             told = feed.latest();
             let after = selection.names(&told).await?;
@@ -228,12 +229,17 @@ impl Session {
         }
     }
 
-    async fn listing_turn(&self) -> Result<MutexGuard<'_, ()>, BrokerError> {
+    /// Each turn is authorized afresh, so a watcher hears of nothing after a revocation.
+    async fn listing_turn(
+        &self,
+        namespace: &NamespaceName,
+    ) -> Result<MutexGuard<'_, ()>, BrokerError> {
         let Watchers {
             turn, room, closed, ..
         } = &self.watchers;
         let (turn, waiter) = (turn.lock().await, Waiter::new(room.clone()));
         (room.wait_until(|| closed.get() || self.outbox.admits(&waiter))).await;
+        (self.authorize(|| Need::Namespace(namespace.clone()))).await?;
         match closed.get() {
             true => Err(BrokerError::CLOSED_MEANWHILE),
             false => Ok(turn),

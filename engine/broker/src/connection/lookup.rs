@@ -9,7 +9,8 @@ use geminga_netproto::pulsar::proto::{
 };
 use geminga_shard::ShardId;
 
-use crate::broker::Broker;
+use super::session::Session;
+use crate::permission::{Action, Need};
 use crate::{BrokerError, Owner, TopicName};
 
 /// `.invalid` never resolves, so a client that tried to dial it would reach nobody.
@@ -28,10 +29,10 @@ pub(super) fn steered_shard(logical_address: &str) -> Option<ShardId> {
 }
 
 pub(super) async fn look_up(
-    broker: &Broker,
+    session: &Session,
     request: &CommandLookupTopic,
 ) -> CommandLookupTopicResponse {
-    let response = match find(broker, request).await {
+    let response = match find(session, request).await {
         Ok(response) => response,
         Err(error) => CommandLookupTopicResponse {
             response: Some(lookup::LookupType::Failed.into()),
@@ -47,13 +48,14 @@ pub(super) async fn look_up(
 }
 
 async fn find(
-    broker: &Broker,
+    session: &Session,
     request: &CommandLookupTopic,
 ) -> Result<CommandLookupTopicResponse, BrokerError> {
     if !request.advertised_listener_name().is_empty() {
         return Err(BrokerError::Unsupported("named listeners"));
     }
-    let topic = TopicName::parse(&request.topic)?;
+    let (broker, topic) = (&session.broker, TopicName::parse(&request.topic)?);
+    (session.authorize(|| Need::Topic(topic.clone(), Action::LookUp))).await?;
     let steered = broker.topics.ownership.is_none();
     let (kind, address) = match broker
         .topics
@@ -86,14 +88,13 @@ async fn find(
 }
 
 pub(super) async fn partitions(
-    broker: &Broker,
+    session: &Session,
     request: &CommandPartitionedTopicMetadata,
 ) -> CommandPartitionedTopicMetadataResponse {
     let partitions = async {
         let topic = TopicName::parse(&request.topic)?;
-        broker
-            .topics
-            .catalog
+        (session.authorize(|| Need::Topic(topic.clone(), Action::LookUp))).await?;
+        (session.broker.topics.catalog)
             .partitions(&topic, request.metadata_auto_creation_enabled())
             .await
     };

@@ -5,15 +5,18 @@
 
 mod bindings;
 mod consumers;
+mod credential;
 mod handshake;
 mod listing;
 mod liveness;
 mod lookup;
+mod permissions;
 mod producers;
 mod relay;
 mod schemas;
 mod session;
 mod socket;
+mod transport;
 mod unsupported;
 
 use geminga_netproto::link::LinkError;
@@ -32,6 +35,8 @@ enum Hangup {
     Unexpected(&'static str),
     #[error("SEND for the unknown producer {0}")]
     UnknownProducer(u64),
+    #[error("{0}")]
+    Unauthenticated(String),
     #[error("the client {0}")]
     Stalled(&'static str),
     #[error("the shard that served its topics hung up")]

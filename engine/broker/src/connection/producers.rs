@@ -12,6 +12,7 @@ use super::Hangup;
 use super::bindings::{Attachment, Opening};
 use super::session::{Id, Session};
 use crate::outbox::Request;
+use crate::permission::{Action, Need};
 use crate::stats::Origin;
 use crate::topic::{Claim, Producer, Start, SubscriptionSpec, Topic, Welcome};
 use crate::{BrokerError, TopicName, name};
@@ -124,21 +125,35 @@ impl Session {
         command: CommandProducer,
         request: &mut Option<Request>,
     ) -> Result<(), BrokerError> {
-        let topic_name = TopicName::parse(&command.topic)?;
+        let topic = TopicName::parse(&command.topic)?;
+        let need = || Need::Topic(topic.clone(), Action::Produce);
+        let attach = async || self.join_topic(&topic, producer, command, request).await;
+        (self.attach_if_authorized(need, attach, |()| producer.detach())).await
+    }
+
+    async fn join_topic(
+        &self,
+        topic_name: &TopicName,
+        producer: &Rc<Producer>,
+        command: CommandProducer,
+        request: &mut Option<Request>,
+    ) -> Result<(), BrokerError> {
+        let initial = (command.initial_subscription_name).filter(|name| !name.is_empty());
+        if initial.is_some() {
+            let subscribe = || Need::Topic(topic_name.clone(), Action::Consume(initial.clone()));
+            self.authorize(subscribe).await?;
+        }
         if self.broker.topics.shared.logs.is_full() && topic_name.is_persistent() {
             return Err(BrokerError::DiskFull);
         }
-        let topic = self.broker.topics.load(&topic_name, true).await?;
+        let topic = self.broker.topics.load(topic_name, true).await?;
         // A deposed owner would name too low a sequence id, and what follows would pass for repeats.
         if topic.rules().deduplication {
             topic.check_owner().await?;
         }
         let schema_version = self.admit_producer_schema(&topic, command.schema).await?;
         producer.welcome.borrow_mut().schema_version = schema_version;
-        if let Some(name) = command
-            .initial_subscription_name
-            .filter(|name| !name.is_empty())
-        {
+        if let Some(name) = initial {
             let start = Start {
                 entry: None,
                 earliest: true,

@@ -8,6 +8,7 @@ use geminga_netproto::pulsar::proto::{
 };
 
 use super::session::Session;
+use crate::permission::{Action, Need};
 use crate::policy::Rules;
 use crate::schema::{Candidate, Schema, SchemaType, SchemaVersion, Subject};
 use crate::topic::Topic;
@@ -40,7 +41,9 @@ impl Session {
         &self,
         command: &CommandGetSchema,
     ) -> Result<(proto::Schema, SchemaVersion), BrokerError> {
-        let subject = Subject::of(&TopicName::parse(&command.topic)?);
+        let topic = TopicName::parse(&command.topic)?;
+        (self.authorize(|| Need::Topic(topic.clone(), Action::LookUp))).await?;
+        let subject = Subject::of(&topic);
         let version = command.schema_version.as_deref();
         let version = version.map(SchemaVersion::from_wire).transpose()?;
         let _turn = self.broker.schemas.turn().await;
@@ -62,6 +65,7 @@ impl Session {
         self.spawn(async move |session| {
             let admitted = async {
                 let (topic, catalog) = (topic?, &session.broker.topics.catalog);
+                (session.authorize(|| Need::Topic(topic.clone(), Action::Produce))).await?;
                 // Here the type None stands for a message with no schema.
                 let schema = Some(schema?).filter(|schema| schema.kind != SchemaType::None);
                 if catalog.find(&topic).await?.is_none() {

@@ -101,13 +101,13 @@ impl Session {
             Command::LookupTopic(query) => {
                 let request = self.outbox.begin_request(query.request_id);
                 self.spawn(async move |session| {
-                    request.answer(lookup::look_up(&session.broker, &query).await)
+                    request.answer(lookup::look_up(&session, &query).await)
                 });
             }
             Command::PartitionMetadata(query) => {
                 let request = self.outbox.begin_request(query.request_id);
                 self.spawn(async move |session| {
-                    request.answer(lookup::partitions(&session.broker, &query).await)
+                    request.answer(lookup::partitions(&session, &query).await)
                 });
             }
             other => self

@@ -8,24 +8,26 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use geminga_netproto::link::{FrameReader, LinkError};
-use geminga_netproto::pulsar::{self, proto::CommandPing};
-use geminga_shard::net::Stream;
+use geminga_netproto::pulsar::{self, Command, proto::CommandPing};
 use geminga_shard::time::{self, Instant, Sleep};
 
 use super::Hangup;
+use super::credential::Credential;
 use super::liveness::{
     self, LARGE_FRAME_BYTES_MIN, LARGE_FRAME_PERIOD, Observation, TICK, Verdict,
 };
 use super::relay::Relays;
 use super::session::Session;
+use super::transport::Transport;
 use crate::broker::Broker;
 use crate::outbox::Outbox;
 
 pub(super) struct Socket {
-    stream: Stream,
+    stream: Transport,
     frames: FrameReader,
     session: Rc<Session>,
     relays: Relays,
+    credential: Option<Box<Credential>>,
     timer: Sleep,
     heard: Instant,
     pinged: Instant,
@@ -42,9 +44,10 @@ pub(super) struct Socket {
 impl Socket {
     pub fn new(
         broker: Rc<Broker>,
-        stream: Stream,
+        stream: Transport,
         frames: FrameReader,
         outbox: Rc<Outbox>,
+        credential: Option<Box<Credential>>,
     ) -> Self {
         let now = time::now();
         Self {
@@ -52,6 +55,7 @@ impl Socket {
             frames,
             session: Session::new(broker, outbox, false),
             relays: Relays::default(),
+            credential,
             timer: time::sleep(TICK),
             heard: now,
             pinged: now,
@@ -82,6 +86,9 @@ impl Socket {
         if self.session.outbox.is_probed() && self.probed.is_none() {
             self.probed = Some(time::now());
             self.ping();
+        }
+        if let Some(credential) = &mut self.credential {
+            credential.poll(cx, &self.session.outbox)?;
         }
         self.write(cx)?;
         self.session.outbox.watch(cx.waker());
@@ -133,7 +140,12 @@ impl Socket {
         let now_ms = time::wall_ms();
         while let Some(frame) = self.frames.next_frame()? {
             (self.frame_began, self.large_frame_bytes) = (None, None);
-            if let Some(frame) = self.relays.route(&self.session, pulsar::decode(&frame)?) {
+            let frame = pulsar::decode(&frame)?;
+            if let Command::AuthResponse(answer) = &frame.command
+                && let Some(credential) = &mut self.credential
+            {
+                credential.respond(answer)?;
+            } else if let Some(frame) = self.relays.route(&self.session, frame) {
                 self.session.handle(frame, now_ms)?;
             }
         }
@@ -157,6 +169,9 @@ impl Socket {
     }
 
     fn tick(&mut self) -> Result<(), Hangup> {
+        if let Some(credential) = &mut self.credential {
+            credential.tick(&self.session.outbox)?;
+        }
         if self.paused {
             self.heard_from_client();
             self.frame_began = self.frame_began.and(Some(self.heard));

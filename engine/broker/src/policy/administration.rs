@@ -16,6 +16,7 @@ impl Limits {
             bookies: broker.topics.shared.logs.bookie_count(),
             cluster_name: broker.handle.identity().cluster_name.clone(),
             message_bytes_max: broker.config().max_message_bytes.as_u64(),
+            authorizes: broker.topics.shared.authorizes,
         }
     }
 }

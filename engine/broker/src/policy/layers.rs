@@ -104,6 +104,12 @@ impl Layers {
         self.set[1..].iter().flatten()
     }
 
+    /// A policy's value at each level that has one, the nearest last.
+    pub fn values(&self, policy: &str) -> impl Iterator<Item = &Value> {
+        self.policies()
+            .filter_map(move |set| set.values.get(policy))
+    }
+
     pub(super) fn applied(&self, policy: &Policy) -> Option<Value> {
         // Its deprecated form is a policy of its own, and may be the nearer one.
         if policy.name == super::table::COMPATIBILITY {

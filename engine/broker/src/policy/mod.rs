@@ -28,10 +28,11 @@ pub(crate) struct Limits {
     pub bookies: usize,
     pub cluster_name: String,
     pub message_bytes_max: u64,
+    pub authorizes: bool,
 }
 
 /// The value of a policy that is more than a flag or a count.
-trait Setting: Serialize + DeserializeOwned {
+pub(crate) trait Setting: Serialize + DeserializeOwned {
     fn check(&self, _: &Limits) -> Result<(), String> {
         Ok(())
     }
@@ -105,6 +106,10 @@ pub struct Policy {
     /// Its field among all of a namespace's policies.
     field: Option<&'static str>,
     kind: Kind,
+    /// Not even a tenant's admins may change it.
+    pub(crate) for_superusers: bool,
+    /// It is about authorization. Where that is off, only the values pass that ask nothing of it.
+    when_open: Option<fn(&Value) -> bool>,
     of_broker: fn(&Config) -> Option<Value>,
     unset: Unset,
     unset_on_topic: Unset,
@@ -116,6 +121,8 @@ pub enum Change {
     /// For a policy that is a map.
     AddEntries(Map<String, Value>),
     RemoveEntry(String),
+    /// From the list under a key. The key goes with its last item.
+    RemoveItem(String, String),
 }
 
 impl Policy {
@@ -127,6 +134,25 @@ impl Policy {
     /// Its value where nothing is set, under the default settings.
     pub fn default_value(&self) -> Option<Value> {
         (self.of_broker)(&Config::default())
+    }
+
+    /// Whether a value below a tenant leaves the tenant's own in force.
+    pub(crate) fn adds_up(&self) -> bool {
+        matches!(self.form, Form::Entries | Form::EntryByPath)
+    }
+
+    fn check_enforceable(&self, change: &Change, limits: &Limits) -> Result<(), BrokerError> {
+        let is_moot = |asks_nothing: fn(&Value) -> bool| match change {
+            Change::Set(value) => !asks_nothing(value),
+            Change::AddEntries(entries) => !asks_nothing(&entries.clone().into()),
+            _ => false,
+        };
+        match !limits.authorizes && self.when_open.is_some_and(is_moot) {
+            true => Err(BrokerError::Inapplicable(
+                "Authorization is not enabled, so every client may do everything".into(),
+            )),
+            false => Ok(()),
+        }
     }
 
     fn malformed(&self, error: impl std::fmt::Display) -> BrokerError {
@@ -172,6 +198,7 @@ impl Policy {
         change: &Change,
         limits: &Limits,
     ) -> Result<(), BrokerError> {
+        self.check_enforceable(change, limits)?;
         let mut entries = match policies.remove(self.name) {
             Some(Value::Object(entries)) => entries,
             _ => Map::new(),
@@ -188,8 +215,13 @@ impl Policy {
                 entries.extend(added.clone());
                 entries.into()
             }
-            Change::RemoveEntry(key) => {
-                entries.remove(key);
+            Change::RemoveEntry(key) | Change::RemoveItem(key, _) => {
+                if let (Some(Value::Array(mut items)), Change::RemoveItem(_, gone)) =
+                    (entries.remove(key), change)
+                {
+                    items.retain(|item| item != gone);
+                    entries.extend((!items.is_empty()).then(|| (key.clone(), items.into())));
+                }
                 if entries.is_empty() {
                     return Ok(());
                 }
@@ -218,11 +250,10 @@ pub(crate) fn from_fields(
     for (field, value) in fields {
         let policy = POLICIES.iter().find(|policy| policy.field == Some(&field));
         match policy {
-            _ if is_tools_default(&field, &value) => {}
-            Some(policy) if value == false || !is_blank(&value) => {
+            Some(policy) if asks_for(&field, &value) => {
                 policy.change(&mut policies, &Change::Set(value), limits)?;
             }
-            _ if is_blank(&value) => {}
+            _ if is_blank(&value) || is_tools_default(&field, &value) => {}
             _ => {
                 return Err(BrokerError::NotAllowed(format!(
                     "Geminga does not support the policy {field:?}"
@@ -231,6 +262,18 @@ pub(crate) fn from_fields(
         }
     }
     Ok(policies)
+}
+
+/// The policies that [`from_fields`] would set.
+pub fn named_by(fields: &Map<String, Value>) -> impl Iterator<Item = &'static Policy> {
+    POLICIES.iter().filter(|policy| {
+        let given = policy.field.and_then(|field| fields.get_key_value(field));
+        given.is_some_and(|(field, value)| asks_for(field, value))
+    })
+}
+
+fn asks_for(field: &str, value: &Value) -> bool {
+    !is_tools_default(field, value) && (value == false || !is_blank(value))
 }
 
 fn is_blank(value: &Value) -> bool {

@@ -11,6 +11,10 @@ use super::settings::{
 };
 use super::{Compatibility, Form, Kind, Policy, Unset, is_blank};
 use crate::Config;
+use crate::permission::{
+    Grants, PERMISSIONS, SUBSCRIPTION_MODE, SUBSCRIPTION_ROLES, SubscriptionMode,
+    SubscriptionRoles, grants_all_to_anyone,
+};
 
 /// Within one level, a later row overrides an earlier one.
 #[rustfmt::skip]
@@ -20,6 +24,7 @@ pub static POLICIES: &[Policy] = &[
         .field("persistence"),
     row("persistence/bookieAffinity", Kind::of::<BookieAffinity>())
         .about("Preferred bookie groups; no bookie is in one, so all are used")
+        .for_superusers()
         .topic(None),
     row("retention", Kind::of::<Retention>())
         .about("Consumed data to keep; -1 is no limit")
@@ -164,22 +169,35 @@ pub static POLICIES: &[Policy] = &[
         .field("replication_clusters")
         .unset(Unset::OwnCluster),
 
+    row(PERMISSIONS, Kind::of::<Grants>())
+        .about(r#"What a role may do: ["produce","consume"]"#)
+        .field("namespace_auth")
+        .form(Form::EntryByPath)
+        .when_open(grants_all_to_anyone)
+        .unset_anywhere(Unset::Json("{}")),
+    row(SUBSCRIPTION_ROLES, Kind::of::<SubscriptionRoles>())
+        .about(r#"The only roles that may use a subscription: ["billing"]"#)
+        .topic(None)
+        .field("subscription_auth_roles")
+        .form(Form::EntryByPath)
+        .when_open(is_blank)
+        .unset(Unset::Json("{}")),
+    row(SUBSCRIPTION_MODE, Kind::of::<SubscriptionMode>())
+        .about(r#""Prefix" if a subscription's name must start with its consumer's role"#)
+        .topic(None)
+        .field("subscription_auth_mode")
+        .when_open(|mode| mode == "None")
+        .unset(Unset::Json(r#""None""#)),
+
     row("backlogQuota", Kind::Lacking("backlog quotas", quotas_are_unlimited))
         .field("backlog_quota_map")
         .form(Form::EntryByQuery("backlogQuotaType", "destination_storage"))
         .unset_anywhere(Unset::Json("{}")),
-    row("publishRate", RATE),
-    row("dispatchRate", RATE),
-    row("subscriptionDispatchRate", RATE),
-    row("replicatorDispatchRate", RATE),
-    row("subscribeRate", RATE),
-    row("permissions", Kind::Lacking("permissions", grants_all_to_anyone))
-        .field("namespace_auth")
-        .form(Form::EntryByPath)
-        .unset_anywhere(Unset::Json("{}")),
-    row("subscriptionAuthMode", Kind::Lacking("permissions", |mode| mode == "None"))
-        .topic(None)
-        .unset(Unset::Json(r#""None""#)),
+    row("publishRate", RATE).for_superusers(),
+    row("dispatchRate", RATE).for_superusers(),
+    row("subscriptionDispatchRate", RATE).for_superusers(),
+    row("replicatorDispatchRate", RATE).for_superusers(),
+    row("subscribeRate", RATE).for_superusers(),
     row("subscriptionTypesEnabled", Kind::Lacking("limiting subscription types", is_blank))
         .unset(Unset::Json("[]")),
     row("offloadPolicies", Kind::Lacking("offloading", is_blank)),
@@ -234,20 +252,6 @@ fn quotas_are_unlimited(quotas: &Value) -> bool {
     })
 }
 
-/// Without authentication every client is anonymous, and may produce and consume.
-fn grants_all_to_anyone(grants: &Value) -> bool {
-    let has_both = |actions: &Vec<Value>| {
-        actions.iter().all(Value::is_string)
-            && ["produce", "consume"]
-                .iter()
-                .all(|&action| actions.contains(&action.into()))
-    };
-    grants.as_object().is_some_and(|grants| {
-        (grants.iter())
-            .all(|(role, actions)| role == "anonymous" && actions.as_array().is_some_and(has_both))
-    })
-}
-
 const fn row(name: &'static str, kind: Kind) -> Policy {
     Policy {
         name,
@@ -256,6 +260,8 @@ const fn row(name: &'static str, kind: Kind) -> Policy {
         form: Form::Body,
         field: None,
         kind,
+        for_superusers: false,
+        when_open: None,
         of_broker: |_| None,
         unset: Unset::Nothing,
         unset_on_topic: Unset::Nothing,
@@ -283,6 +289,20 @@ impl Policy {
 
     const fn form(self, form: Form) -> Self {
         Self { form, ..self }
+    }
+
+    const fn for_superusers(self) -> Self {
+        Self {
+            for_superusers: true,
+            ..self
+        }
+    }
+
+    const fn when_open(self, asks_nothing: fn(&Value) -> bool) -> Self {
+        Self {
+            when_open: Some(asks_nothing),
+            ..self
+        }
     }
 
     const fn broker(self, of_broker: fn(&Config) -> Option<Value>) -> Self {

@@ -71,7 +71,7 @@ pub(crate) struct Consumer {
     pub(super) epoch: Cell<Option<u64>>,
     /// In messages. A whole entry goes out while it is above 0, so it may turn negative.
     pub(super) permits: Cell<i64>,
-    pub(super) outbox: Rc<Outbox>,
+    pub outbox: Rc<Outbox>,
     waiter: Rc<Waiter>,
     pub(super) origin: Origin,
     pub(super) activity: Activity,

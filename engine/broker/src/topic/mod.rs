@@ -14,6 +14,7 @@ mod publish;
 #[rustfmt::skip]
 mod records_generated;
 mod registry;
+mod revocation;
 mod screen;
 mod sequences;
 mod standing;
@@ -58,6 +59,7 @@ const FORMAT_VERSION: u16 = 1;
 /// What all the topics of a shard have in common.
 pub(crate) struct Shared {
     pub config: Config,
+    pub authorizes: bool,
     pub logs: Logs,
     pub metadata: Metadata,
     pub intake: Intake,

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use futures::lock::Mutex;
 use geminga_shard::Pacer;
 
+use super::revocation::Admins;
 use super::{Topic, Topics};
 use crate::policy::Level;
 use crate::{BrokerError, TopicName};
@@ -54,11 +55,12 @@ impl Topics {
             return Ok(());
         }
         let set = self.catalog.layer(level).await?;
-        let mut pacer = Pacer::new();
+        let (mut admins, mut pacer) = (Admins::new(), Pacer::new());
         for topic in topics {
             if let Some(layers) = topic.rules().layers.clone() {
                 topic.apply(layers.with(level, set.clone()).into_rules()?);
             }
+            self.evict_ungranted(&topic, &mut admins).await?;
             pacer.pace().await;
         }
         Ok(())

@@ -72,6 +72,9 @@ pub(crate) struct Keys {
     config: Option<String>,
     pub cluster: ClusterKeys,
     pub peer: PeerKeys,
+    pub etcd: geminga_coord::etcd::Config,
+    pub auth: geminga_auth::Config,
+    pub metrics: geminga_admin::metrics::Config,
     pub repair: geminga_ledger_client::repair::Config,
     pub storage: geminga_bookie::Config,
     pub log: geminga_log::Config,
@@ -100,6 +103,9 @@ impl Default for Keys {
             shard_port_base: None,
             cluster: ClusterKeys::default(),
             peer: PeerKeys::default(),
+            etcd: Default::default(),
+            auth: Default::default(),
+            metrics: Default::default(),
             repair: Default::default(),
             profile: PROFILES[0].0.to_owned(),
             config: None,
@@ -131,6 +137,9 @@ impl Keys {
         self.repair
             .validate()
             .map_err(|rule| anyhow!("repair.{rule}"))?;
+        self.auth
+            .validate()
+            .map_err(|rule| anyhow!("auth.{rule}"))?;
         self.log.validate().map_err(|rule| anyhow!("log.{rule}"))?;
         self.broker
             .validate()

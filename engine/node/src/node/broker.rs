@@ -48,6 +48,7 @@ impl Site {
             address,
             advertise: Some(host.clone()),
             cluster: Some(cluster),
+            authenticator: options.base.authenticator.clone(),
         };
         let (handle, seeds) = BrokerHandle::new(identity, &options.base.broker, shards);
         Ok((Planned { handle, accept }, seeds))

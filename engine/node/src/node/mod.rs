@@ -268,6 +268,14 @@ impl Site {
 }
 
 impl Node {
+    /// What its HTTP port serves.
+    pub fn services(&self) -> geminga_admin::Services {
+        geminga_admin::Services {
+            broker: self.broker.clone(),
+            bookies: Some((self.roster.clone(), self.site.options.ledgers.quorum)),
+        }
+    }
+
     /// Resolves once a write or sync has failed. Nothing more is confirmed, and only a restart
     /// can tell what the disk holds.
     pub async fn failed(&self) -> String {

@@ -1,0 +1,3 @@
+//! What a client's frames travel over.
+
+pub(super) type Transport = geminga_shard::net::Stream;

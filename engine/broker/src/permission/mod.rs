@@ -1,0 +1,108 @@
+//! Authorization: what a request needs, and whether a role has it. Nothing is allowed by default.
+//!
+//! Each decision reads the metadata store, so a revocation holds on every broker at once. Producers
+//! and consumers that are already attached lose their place when their topic hears of it.
+
+mod grants;
+
+use geminga_auth::Principal;
+use geminga_shard::ShardId;
+
+pub use self::grants::{Action, SUBSCRIPTION_ROLES};
+pub(crate) use self::grants::{
+    Grants, PERMISSIONS, SUBSCRIPTION_MODE, SubscriptionMode, SubscriptionRoles,
+    grants_all_to_anyone, is_granted,
+};
+use crate::catalog::Catalog;
+use crate::{BrokerError, BrokerHandle, Level, NamespaceName, Policy, TenantName, TopicName};
+
+/// A superuser has all of these, and a tenant's admins most of those within their tenant.
+#[derive(Clone)]
+pub enum Need {
+    Admin(TenantName),
+    /// Any grant on the whole namespace.
+    Namespace(NamespaceName),
+    Topic(TopicName, Action),
+    /// To change a policy. What is set on a tenant binds its admins.
+    Policy(Level, &'static Policy),
+}
+
+impl Need {
+    fn tenant(&self) -> Option<TenantName> {
+        match self {
+            Self::Admin(tenant) => Some(tenant.clone()),
+            Self::Namespace(name) | Self::Policy(Level::Namespace(name), _) => Some(name.tenant()),
+            Self::Topic(name, _) | Self::Policy(Level::Topic(name), _) => {
+                Some(name.namespace().tenant())
+            }
+            Self::Policy(Level::Brokers | Level::Tenant(_), _) => None,
+        }
+    }
+
+    /// The same whether or not the thing exists.
+    fn refusal(&self, role: &str) -> BrokerError {
+        let what = match self {
+            Self::Admin(tenant) => format!("administer tenant {tenant}"),
+            Self::Namespace(name) => format!("use namespace {name}"),
+            Self::Topic(name, action) => format!("{action} {name}"),
+            Self::Policy(_, policy) => format!("change the {} policy here", policy.name),
+        };
+        BrokerError::Forbidden(format!("Role {role:?} is not authorized to {what}"))
+    }
+}
+
+impl Catalog {
+    pub async fn authorize(&self, principal: &Principal, need: &Need) -> Result<(), BrokerError> {
+        match principal.is_superuser || self.role_has(&principal.role, need).await? {
+            true => Ok(()),
+            false => Err(need.refusal(&principal.role)),
+        }
+    }
+
+    async fn role_has(&self, role: &str, need: &Need) -> Result<bool, BrokerError> {
+        let Some(tenant) = need.tenant() else {
+            return Ok(false);
+        };
+        let is_admin = self.admins(&tenant).await?.iter().any(|it| it == role);
+        let (level, action) = match need {
+            Need::Policy(_, policy) if is_admin && !policy.for_superusers => {
+                let set = self.layer(&Level::Tenant(tenant)).await?;
+                let is_set = set.is_some_and(|set| set.values.contains_key(policy.name));
+                return Ok(!is_set || policy.adds_up());
+            }
+            Need::Policy(..) => return Ok(false),
+            _ if is_admin => return Ok(true),
+            Need::Admin(_) => return Ok(false),
+            Need::Namespace(name) => (Level::Namespace(name.clone()), &Action::LookUp),
+            Need::Topic(name, action) => (Level::Topic(name.clone()), action),
+        };
+        Ok(is_granted(&self.layers(&level).await?, role, action))
+    }
+
+    /// A tenant that does not exist has none.
+    pub async fn admins(&self, tenant: &TenantName) -> Result<Vec<String>, BrokerError> {
+        match self.tenant(tenant).await {
+            Err(BrokerError::NoTenant(_)) => Ok(Vec::new()),
+            tenant => Ok(tenant?.admin_roles),
+        }
+    }
+}
+
+impl BrokerHandle {
+    pub async fn authorize(&self, principal: &Principal, need: Need) -> Result<(), BrokerError> {
+        if principal.is_superuser {
+            return Ok(());
+        }
+        let principal = principal.clone();
+        self.call(ShardId(0), async move |broker| {
+            broker.topics.catalog.authorize(&principal, &need).await
+        })
+        .await
+    }
+
+    /// The secret that brokers know each other's HTTP requests by. The first `offer` becomes it.
+    pub async fn brokers_secret(&self, offer: Vec<u8>) -> Result<Vec<u8>, BrokerError> {
+        self.in_catalog(async move |catalog| catalog.brokers_secret(&offer).await)
+            .await
+    }
+}

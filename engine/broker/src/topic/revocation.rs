@@ -1,0 +1,53 @@
+//! Closes the producers and consumers whose roles have lost their grants.
+
+use std::collections::BTreeMap;
+
+use super::{Topic, Topics};
+use crate::outbox::Outbox;
+use crate::permission::{Action, is_granted};
+use crate::subscription::send_eviction;
+use crate::{BrokerError, TenantName};
+
+/// Each tenant's admin roles, read once for a pass over many topics.
+pub(super) type Admins = BTreeMap<TenantName, Vec<String>>;
+
+impl Topics {
+    /// Their clients ask again, and are then told why not.
+    pub(super) async fn evict_ungranted(
+        &self,
+        topic: &Topic,
+        known: &mut Admins,
+    ) -> Result<(), BrokerError> {
+        if !self.shared.authorizes {
+            return Ok(());
+        }
+        let tenant = topic.name.namespace().tenant();
+        if !known.contains_key(&tenant) {
+            known.insert(tenant.clone(), self.catalog.admins(&tenant).await?);
+        }
+        let rules = topic.rules();
+        let may = |outbox: &Outbox, action: &Action| {
+            outbox.client.principal.as_ref().is_none_or(|principal| {
+                let role = &*principal.role;
+                principal.is_superuser
+                    || known[&tenant].iter().any(|admin| admin == role)
+                    || (rules.layers.as_ref()).is_some_and(|set| is_granted(set, role, action))
+            })
+        };
+        for producer in topic.producers.list() {
+            if !may(&producer.outbox, &Action::Produce) {
+                topic.evict(&producer);
+            }
+        }
+        for subscription in topic.subscription_list() {
+            let action = Action::Consume(Some(subscription.name.to_string()));
+            for consumer in subscription.consumers() {
+                if !may(&consumer.outbox, &action) {
+                    consumer.detach();
+                    send_eviction(&consumer.outbox, consumer.id);
+                }
+            }
+        }
+        Ok(())
+    }
+}

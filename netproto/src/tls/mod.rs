@@ -1,0 +1,1 @@
+//! TLS on a shard's sockets.

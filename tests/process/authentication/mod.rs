@@ -1,0 +1,1 @@
+//! The ways to prove a role, and `geminga token`.

@@ -1,0 +1,269 @@
+//! A server with authentication, over HTTP.
+
+mod walk;
+
+use geminga_auth::sign_hs256;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use ureq::http::Request;
+
+use crate::support::{PATIENCE, Server, scratch, standalone};
+
+const SECRET: &[u8] = b"a secret that only these tests know of";
+const NAMESPACE: &str = "/admin/v2/namespaces/acme/shop";
+const TOPIC: &str = "/admin/v2/persistent/acme/shop/orders";
+
+/// `owner` administers `acme` and `stranger` another tenant. `reader` and `writer` have grants.
+struct Guarded {
+    server: Server,
+    agent: ureq::Agent,
+    _directory: TempDir,
+}
+
+impl Guarded {
+    fn start(flags: &[&str]) -> Self {
+        let directory = scratch();
+        let secret = directory.path().join("secret");
+        std::fs::write(&secret, SECRET).unwrap();
+        let mut command = standalone(directory.path().join("data"));
+        command.arg(format!("--set=auth.token_secret_file={}", secret.display()));
+        command.args([
+            "--set=auth.superuser_roles=root",
+            "--set=auth.metrics_roles=scraper",
+        ]);
+        let config = ureq::Agent::config_builder().http_status_as_error(false);
+        let config = config.proxy(None).timeout_global(Some(PATIENCE));
+        let guarded = Self {
+            server: Server::start(command.args(flags)),
+            agent: config.build().new_agent(),
+            _directory: directory,
+        };
+        guarded.furnish();
+        guarded
+    }
+
+    /// Puts back whatever is missing.
+    fn furnish(&self) {
+        let tenant = |admin| json!({ "adminRoles": [admin], "allowedClusters": ["standalone"] });
+        for (method, path, body) in [
+            ("PUT", "/admin/v2/tenants/other".into(), tenant("stranger")),
+            ("PUT", "/admin/v2/tenants/acme".into(), tenant("owner")),
+            ("POST", "/admin/v2/tenants/acme".into(), tenant("owner")),
+            ("PUT", NAMESPACE.into(), Value::Null),
+            (
+                "POST",
+                format!("{NAMESPACE}/permissions/reader"),
+                json!(["consume"]),
+            ),
+            (
+                "POST",
+                format!("{NAMESPACE}/permissions/writer"),
+                json!(["produce"]),
+            ),
+        ] {
+            let status = self.status("root", method, &path, body);
+            assert!(matches!(status, 204 | 409), "{path}: {status}");
+        }
+    }
+
+    fn send(
+        &self,
+        header: Option<(&str, &str)>,
+        method: &str,
+        path: &str,
+        body: Value,
+    ) -> (u16, String) {
+        let url = format!("http://{}{path}", self.server.http_address);
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some((name, value)) = header {
+            request = request.header(name, value);
+        }
+        let response = match body {
+            Value::Null if matches!(method, "GET" | "DELETE") => {
+                self.agent.run(request.body(()).unwrap())
+            }
+            body => self.agent.run(request.body(body.to_string()).unwrap()),
+        };
+        let (head, mut body) = response.unwrap().into_parts();
+        let body = String::from_utf8_lossy(&body.read_to_vec().unwrap()).into();
+        (head.status.as_u16(), body)
+    }
+
+    /// The role `anonymous` shows nothing.
+    fn call(&self, role: &str, method: &str, path: &str, body: Value) -> (u16, String) {
+        let token = format!("Bearer {}", sign_hs256(SECRET, role, None));
+        let header = (role != "anonymous").then_some(("Authorization", &*token));
+        self.send(header, method, path, body)
+    }
+
+    fn status(&self, role: &str, method: &str, path: &str, body: Value) -> u16 {
+        self.call(role, method, path, body).0
+    }
+
+    fn read(&self, role: &str, path: &str) -> Value {
+        let (status, body) = self.call(role, "GET", path, Value::Null);
+        assert_eq!(status, 200, "{path}: {body}");
+        serde_json::from_str(&body).unwrap()
+    }
+}
+
+#[test]
+fn bad_credentials_get_nowhere_and_stay_out_of_answers_and_the_log() {
+    let guarded = Guarded::start(&["--set=log_level=debug"]);
+    let good = sign_hs256(SECRET, "root", None);
+    let claims = good.split('.').nth(1).unwrap();
+    let expired = sign_hs256(SECRET, "root", Some(1_000_000));
+    let forged = sign_hs256(b"another secret, of the very same length", "root", None);
+    let now_ms = geminga_shard::time::wall_ms();
+    for (name, value) in [
+        ("Authorization", format!("Bearer {expired}")),
+        ("Authorization", format!("Bearer {forged}")),
+        // The header is {"alg":"none"}.
+        (
+            "Authorization",
+            format!("Bearer eyJhbGciOiJub25lIn0.{claims}."),
+        ),
+        ("Authorization", format!("Basic {good}")),
+        ("X-Geminga-Broker", format!("{now_ms} {}=", "A".repeat(43))),
+        ("X-Geminga-Broker", format!("{now_ms} ")),
+    ] {
+        let ask = |path| guarded.send(Some((name, &value)), "GET", path, Value::Null);
+        let (status, body) = ask("/admin/v2/tenants");
+        assert_eq!(status, 401, "{name}: {value}");
+        assert!(!body.contains(claims), "{body}");
+        assert_eq!(ask("/status.html").0, 200);
+    }
+    let log = guarded.server.process.log().join("\n");
+    assert!(!log.contains(claims) && !log.contains(str::from_utf8(SECRET).unwrap()));
+}
+
+#[test]
+fn no_spelling_of_a_name_leads_into_another_tenant() {
+    let guarded = Guarded::start(&[]);
+    let own = "/admin/v2/namespaces/other/yard";
+    assert_eq!(guarded.status("stranger", "PUT", own, Value::Null), 204);
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    for path in [
+        "persistent/other/yard/..%2F..%2Facme%2Fshop%2Forders/stats",
+        "persistent/other/yard/..%252F..%252Facme%252Fshop%252Forders/stats",
+        "persistent/other/..%2Facme%2Fshop/orders/stats",
+        "persistent/other%2F..%2Facme/shop/orders/stats",
+        "persistent/other/%2e%2e/acme/shop/orders/stats",
+        "persistent/other/../acme/shop/orders/stats",
+        "persistent/other/yard/../../acme/shop/orders/stats",
+        "persistent/%61cme/shop/orders/stats",
+        "persistent/other/yard/persistent:%2F%2Facme%2Fshop%2Forders/stats",
+        "namespaces/other/..%2Facme%2Fshop",
+        "namespaces/other%2F..%2Facme",
+        "tenants/other%2F..%2Facme",
+        "tenants/other%00acme",
+    ] {
+        let (status, body) =
+            guarded.call("stranger", "GET", &format!("/admin/v2/{path}"), Value::Null);
+        assert!(
+            matches!(status, 403 | 404 | 405 | 412),
+            "{path}: {status} {body}"
+        );
+    }
+    guarded.read("owner", &format!("{TOPIC}/stats"));
+}
+
+#[test]
+fn what_is_set_on_a_tenant_binds_its_admins_at_every_level() {
+    let guarded = Guarded::start(&[]);
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    let attempts = |role: &str| {
+        let created = format!("{NAMESPACE}-{role}");
+        let statuses = [
+            guarded.status(
+                role,
+                "POST",
+                &format!("{NAMESPACE}/maxProducersPerTopic"),
+                json!(0),
+            ),
+            guarded.status(role, "POST", &format!("{TOPIC}/maxProducers"), json!(0)),
+            guarded.status(
+                role,
+                "PUT",
+                &created,
+                json!({ "max_producers_per_topic": 0 }),
+            ),
+        ];
+        guarded.status(role, "DELETE", &created, Value::Null);
+        statuses
+    };
+    assert_eq!(attempts("owner"), [204; 3]);
+    let on_tenant = "/admin/v2/tenants/acme/maxProducersPerTopic";
+    assert_eq!(guarded.status("root", "POST", on_tenant, json!(5)), 204);
+    assert_eq!(attempts("owner"), [403; 3]);
+    assert_eq!(attempts("root"), [204; 3]);
+}
+
+#[test]
+fn grants_are_read_back_as_pulsars_tools_expect_and_guard_a_subscriptions_routes() {
+    let guarded = Guarded::start(&[]);
+    let change = |method, route: &str, body| {
+        guarded.status("owner", method, &format!("{NAMESPACE}/{route}"), body)
+    };
+    assert_eq!(change("POST", "permissions/clerk", json!(["read"])), 400);
+    assert_eq!(
+        change(
+            "POST",
+            "permissions/subscription/a%20b",
+            json!(["clerk", "reader"])
+        ),
+        204
+    );
+    assert_eq!(
+        change(
+            "POST",
+            "permissions/subscription/subscription",
+            json!(["clerk"])
+        ),
+        204
+    );
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    let subscription = format!("{TOPIC}/subscription/a%2520b");
+    assert_eq!(
+        guarded.status("reader", "PUT", &subscription, Value::Null),
+        204
+    );
+
+    assert_eq!(
+        change("DELETE", "permissions/a%20b/reader", Value::Null),
+        204
+    );
+    assert_eq!(
+        change("DELETE", "permissions/subscription/clerk", Value::Null),
+        204
+    );
+    assert_eq!(
+        guarded.status("reader", "DELETE", &subscription, Value::Null),
+        403
+    );
+    let grants = json!({ "reader": ["consume"], "writer": ["produce"] });
+    assert_eq!(
+        guarded.read("owner", NAMESPACE)["auth_policies"],
+        json!({ "namespace_auth": grants, "subscription_auth_roles": { "a b": ["clerk"] } })
+    );
+}
+
+#[test]
+fn the_anonymous_role_has_what_it_is_granted_and_no_more() {
+    let guarded = Guarded::start(&["--set=auth.anonymous_role=guest"]);
+    let topics = format!("{NAMESPACE}/topics");
+    assert_eq!(
+        guarded.status("anonymous", "GET", &topics, Value::Null),
+        401
+    );
+    let grant = format!("{NAMESPACE}/permissions/guest");
+    assert_eq!(
+        guarded.status("owner", "POST", &grant, json!(["consume"])),
+        204
+    );
+    assert_eq!(guarded.read("anonymous", &topics), json!([]));
+    assert_eq!(
+        guarded.status("anonymous", "GET", NAMESPACE, Value::Null),
+        401
+    );
+}

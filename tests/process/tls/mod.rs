@@ -1,0 +1,1 @@
+//! TLS on the client, HTTP and peer ports.
