@@ -200,6 +200,19 @@ fn what_is_set_on_a_tenant_binds_its_admins_at_every_level() {
 }
 
 #[test]
+fn a_rate_on_a_namespace_cannot_be_lifted_for_one_of_its_topics() {
+    let guarded = Guarded::start(&[]);
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    let set = |role, level: &str| {
+        let none = json!({ "publishThrottlingRateInMsg": -1, "publishThrottlingRateInByte": -1 });
+        guarded.status(role, "POST", &format!("{level}/publishRate"), none)
+    };
+    assert_eq!([set("owner", TOPIC), set("owner", NAMESPACE)], [204, 403]);
+    assert_eq!(set("root", NAMESPACE), 204);
+    assert_eq!([set("owner", TOPIC), set("root", TOPIC)], [403, 204]);
+}
+
+#[test]
 fn grants_are_read_back_as_pulsars_tools_expect_and_guard_a_subscriptions_routes() {
     let guarded = Guarded::start(&[]);
     let change = |method, route: &str, body| {

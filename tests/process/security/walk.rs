@@ -65,7 +65,7 @@ const NS: &str = "/admin/v2/namespaces/{tenant}/{namespace}";
 const T: &str = "/admin/v2/{domain}/{tenant}/{namespace}/{topic}";
 const SCHEMAS: &str = "/admin/v2/schemas/{tenant}/{namespace}/{topic}";
 
-/// The policies that a tenant's admins may change below the tenant, and those that they may not.
+/// The policies that a tenant's admins may change on a namespace, and those that they may not.
 const FOR_ADMINS: &str = "persistence retention messageTTL deduplication deduplicationSnapshotInterval
     delayedDelivery compactionThreshold inactiveTopicPolicies subscriptionExpirationTime autoTopicCreation
     autoSubscriptionCreation maxTopicsPerNamespace maxProducersPerTopic maxConsumersPerTopic
@@ -94,7 +94,8 @@ fn rule_of_policy(path: &str, method: &str) -> Option<Roles> {
     match (has(FOR_ADMINS, name), has(FOR_ROOT, name)) {
         (false, false) => None,
         _ if method == "GET" => Some(ADMINS),
-        (true, _) if base == NS || base == T => Some(ADMINS),
+        _ if base == T => Some(ADMINS),
+        (true, _) if base == NS => Some(ADMINS),
         _ => Some(ROOT),
     }
 }

@@ -23,7 +23,7 @@ pub enum Need {
     /// Any grant on the whole namespace.
     Namespace(NamespaceName),
     Topic(TopicName, Action),
-    /// To change a policy. What is set on a tenant binds its admins.
+    /// To change a policy. What is set at a level that a tenant's admins cannot change binds them.
     Policy(Level, &'static Policy),
 }
 
@@ -65,10 +65,15 @@ impl Catalog {
         };
         let is_admin = self.admins(&tenant).await?.iter().any(|it| it == role);
         let (level, action) = match need {
-            Need::Policy(_, policy) if is_admin && !policy.for_superusers => {
-                let set = self.layer(&Level::Tenant(tenant)).await?;
-                let is_set = set.is_some_and(|set| set.values.contains_key(policy.name));
-                return Ok(!is_set || policy.adds_up());
+            Need::Policy(level, policy) if is_admin => {
+                let operators = match level {
+                    _ if policy.adds_up() => return Ok(true),
+                    _ if !policy.for_superusers => Level::Tenant(tenant),
+                    Level::Topic(name) => Level::Namespace(name.namespace()),
+                    _ => return Ok(false),
+                };
+                let set = self.layers(&operators).await?;
+                return Ok(set.values(policy.name).next().is_none());
             }
             Need::Policy(..) => return Ok(false),
             _ if is_admin => return Ok(true),

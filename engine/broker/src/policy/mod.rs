@@ -106,7 +106,7 @@ pub struct Policy {
     /// Its field among all of a namespace's policies.
     field: Option<&'static str>,
     kind: Kind,
-    /// Not even a tenant's admins may change it.
+    /// A tenant's admins may not change it on a namespace, nor on a topic that inherits a value.
     pub(crate) for_superusers: bool,
     /// It is about authorization. Where that is off, only the values pass that ask nothing of it.
     when_open: Option<fn(&Value) -> bool>,
