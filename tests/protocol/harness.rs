@@ -39,6 +39,7 @@ pub fn scenario_with(configure: impl Fn(&mut Options), story: impl AsyncFn(&mut 
                 log: Default::default(),
                 broker: Default::default(),
                 authenticator: None,
+                tls: None,
             };
             configure(&mut options);
             sim::run(seed, async {

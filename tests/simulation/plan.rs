@@ -199,5 +199,6 @@ pub fn draw_options(host: Host, partitions: u32) -> Options {
         log,
         broker,
         authenticator: None,
+        tls: None,
     }
 }

@@ -47,7 +47,10 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn standalone(broker: BrokerHandle, _shards: &geminga_shard::Shards) -> Self {
+    pub fn standalone(
+        broker: BrokerHandle,
+        _probes: geminga_shard::PerShard<metrics::Probe>,
+    ) -> Self {
         Self {
             broker: Some(broker),
             bookies: None,

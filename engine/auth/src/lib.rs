@@ -48,7 +48,7 @@ impl Config {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read {}: {1}", .0.display())]
+#[error("cannot read {0}: {1}")]
 pub struct LoadError(PathBuf, std::io::Error);
 
 /// Why a client is not let in. It never holds a secret.

@@ -103,6 +103,7 @@ pub(crate) struct Broker {
     pub topics: Rc<Topics>,
     pub schemas: schema::Registry,
     /// In a cluster, the `host:port` that leads straight to this shard.
+    #[allow(dead_code)]
     pub own_address: OnceCell<String>,
     pub tasks: Tasks,
 }

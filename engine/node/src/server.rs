@@ -128,6 +128,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             ..keys.broker.clone()
         },
         authenticator: authenticator.clone(),
+        tls: None,
     };
     let mut etcd = None;
     let own_store = embedded.as_ref().map(Embedded::metadata);
@@ -208,8 +209,8 @@ fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metada
         (Stop::new(), oneshot::channel(), oneshot::channel());
     let (all, told) = (shards.clone(), stop.wait());
     let live = async move || {
-        let server = standalone::start(all.clone(), options, metadata).await?;
-        let services = Services::standalone(server.broker(), &all);
+        let server = standalone::start(all, options, metadata).await?;
+        let services = server.services();
         drop(ready.send(Ready {
             services,
             peer_address: None,

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use futures::channel::oneshot;
 use futures::future;
+use geminga_admin::metrics::Probe;
 use geminga_bookie::{BookieSeed, Redundancy, Storage};
 use geminga_broker::{BrokerHandle, BrokerSeed, Identity, Resources};
 use geminga_coord::Metadata;
 use geminga_log::{Ledgers, Logs};
 use geminga_shard::net::Listener;
-use geminga_shard::{BufferPool, Remote, ShardId, Shards};
+use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards};
 
 pub use crate::wiring::Options;
 use crate::wiring::{BUFFER_SIXTEENTHS, Failure, cannot_listen};
@@ -18,6 +19,7 @@ use crate::wiring::{BUFFER_SIXTEENTHS, Failure, cannot_listen};
 /// A running server. Its futures run on any thread.
 pub struct Standalone {
     broker: BrokerHandle,
+    probes: PerShard<Probe>,
     failure: Failure,
     tasks: Vec<Remote<()>>,
 }
@@ -38,6 +40,7 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
     let (broker, brokers) = BrokerHandle::new(identity, &options.broker, shards.count());
     let mut server = Standalone {
         broker,
+        probes: PerShard::new(shards.clone()),
         failure: Failure::default(),
         tasks: Vec::new(),
     };
@@ -51,6 +54,7 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
             pool: options.pool(BUFFER_SIXTEENTHS, shards.count()),
             log: options.log.clone(),
             metadata: metadata.clone(),
+            probes: server.probes.clone(),
             failure: server.failure.clone(),
         };
         server
@@ -83,6 +87,11 @@ impl Standalone {
         self.broker.clone()
     }
 
+    /// What its HTTP port serves.
+    pub fn services(&self) -> geminga_admin::Services {
+        geminga_admin::Services::standalone(self.broker(), self.probes.clone())
+    }
+
     /// Resolves once a write or sync has failed. Nothing more is confirmed, and only a restart
     /// can tell what the disk holds.
     pub async fn failed(&self) -> String {
@@ -102,6 +111,7 @@ struct Shard {
     pool: BufferPool,
     log: geminga_log::Config,
     metadata: Metadata,
+    probes: PerShard<Probe>,
     failure: Failure,
 }
 
@@ -113,6 +123,7 @@ impl Shard {
             pool,
             log,
             metadata,
+            probes,
             failure,
         } = self;
         // Nobody listens for `ready` if another shard has already failed to start.
@@ -123,6 +134,7 @@ impl Shard {
         drop(ready.send(Ok(())));
 
         let ledgers = Ledgers::new(metadata.clone(), bookie.clone(), id, count);
+        let _probe = probes.install(id, Probe::new(&ledgers, Some(&bookie), &pool));
         let logs = Logs::new(ledgers.clone(), metadata.clone(), log, pool.clone());
         let serving = geminga_shard::spawn(broker.run(Resources {
             metadata,

@@ -22,7 +22,11 @@ pub struct Options {
     pub log: geminga_log::Config,
     pub broker: geminga_broker::Config,
     pub authenticator: Option<geminga_auth::Authenticator>,
+    pub tls: Option<Tls>,
 }
+
+#[derive(Clone)]
+pub struct Tls;
 
 /// Sixteenths of the memory budget for the bookie's caches, and for buffers: sockets, the tail
 /// cache and read-ahead. The rest is left for the program itself, topics' state and I/O in flight.

@@ -131,6 +131,12 @@ impl FrameReader {
         [&self.whole, self.held()].concat()
     }
 
+    /// Has the next buffer be small, unless one frame needs more. Call it before each read.
+    pub fn keep_reads_within(&mut self, bytes: usize) {
+        self.buffer_bytes = self.buffer_bytes.min(bytes).max(BUFFER_BYTES_MIN);
+        self.read_bytes_max = self.read_bytes_max.min(bytes / GROWTH);
+    }
+
     /// Takes bytes as if they had just been read.
     pub fn push_leftover(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {

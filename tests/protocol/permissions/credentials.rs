@@ -20,7 +20,7 @@ fn answering(token: &str) -> CommandAuthResponse {
     CommandAuthResponse {
         response: Some(AuthData {
             auth_method_name: Some("token".into()),
-            auth_data: Some(token.as_bytes().to_vec().into()),
+            auth_data: Some(token.into()),
         }),
         ..Default::default()
     }

@@ -54,7 +54,7 @@ async fn set_admins(server: &Server, roles: &[&str]) {
 fn showing(token: Option<&str>) -> CommandConnect {
     CommandConnect {
         auth_method_name: token.map(|_| "token".into()),
-        auth_data: token.map(|token| token.as_bytes().to_vec().into()),
+        auth_data: token.map(|token| token.into()),
         ..Default::default()
     }
 }

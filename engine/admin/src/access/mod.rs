@@ -72,6 +72,14 @@ pub(crate) struct Gate {
 pub(crate) struct Caller(Option<Principal>);
 
 impl Caller {
+    /// So is everybody while authentication is off.
+    #[allow(dead_code)]
+    pub fn is_superuser(&self) -> bool {
+        self.0
+            .as_ref()
+            .is_none_or(|principal| principal.is_superuser)
+    }
+
     pub async fn must_have(&self, broker: &BrokerHandle, need: Need) -> Result<(), ApiError> {
         match &self.0 {
             Some(principal) => Ok(broker.authorize(principal, need).await?),

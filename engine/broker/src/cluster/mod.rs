@@ -49,6 +49,18 @@ struct View {
 }
 
 impl Cluster {
+    /// Keeps a value about this broker in the store while it lives, or with `None` withdraws it.
+    /// Returns its key.
+    #[allow(dead_code)]
+    pub(crate) fn announce(&self, prefix: &str, value: Option<bytes::Bytes>) -> String {
+        let key = format!("{prefix}{}", self.0.own.address);
+        match value {
+            Some(value) => self.0.session.publish(&key, value),
+            None => self.0.session.withdraw(&key),
+        }
+        key
+    }
+
     pub fn new(metadata: Metadata, session: Session, own: Member) -> Self {
         Self(Arc::new(View {
             members: Mirror::new(metadata.clone(), member::PREFIX, Member::decode),

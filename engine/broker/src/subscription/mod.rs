@@ -9,6 +9,7 @@ mod backlog;
 mod consumer;
 mod inspect;
 mod last_id;
+mod reading;
 mod requests;
 mod routing;
 mod shared;

@@ -10,6 +10,7 @@ mod operations;
 mod policies;
 mod producer;
 mod publish;
+mod reading;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod records_generated;
@@ -106,6 +107,7 @@ pub(crate) struct Topic {
     pub shelves: Shelves,
     producers: Producers,
     publishing: Publishing,
+    reported: reading::Reported,
     standing: Cell<Standing>,
     /// `None` while deduplication is off.
     dedup: RefCell<Option<Dedup>>,
@@ -157,6 +159,7 @@ impl Topic {
             shelves: Shelves::default(),
             producers: Producers::default(),
             publishing: Publishing::new(&log),
+            reported: Default::default(),
             standing: Cell::new(standing),
             dedup: RefCell::default(),
             dedup_is_void: Cell::new(false),

@@ -86,6 +86,7 @@ impl Topics {
         let (topics, running) = (self.clone(), topic.clone());
         geminga_shard::spawn(async move {
             running.clone().run().await;
+            running.report_counts();
             topics.vacate(&running.name);
         });
         if self.stopping.get() {

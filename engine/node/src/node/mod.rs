@@ -80,6 +80,8 @@ struct Site {
     session: Session,
     roster: Roster,
     keepers: PerShard<Keeper>,
+    /// For each shard, what other nodes send to it and read from it.
+    peer_pools: Vec<BufferPool>,
     throttle: Throttle,
     failure: Failure,
     /// Given in this order: to repair and the announcer, to the shards, and to the rest.
@@ -108,7 +110,10 @@ pub async fn start(shards: Shards, options: Options, store: Store) -> Result<Nod
 
     // Naming the id from now on keeps a replaced store from passing for this cluster's.
     let metadata = store.connect(&options, &identity, &stopped);
+    let peer_sixteenths = shard::peer_sixteenths(options.roles).max(1);
+    let peer_pool = |_| options.base.pool(peer_sixteenths, shards.count());
     let site = Site {
+        peer_pools: (0..shards.count()).map(peer_pool).collect(),
         session: Session::new(metadata.clone(), options.lease),
         roster: Roster::new(metadata.clone()),
         keepers: PerShard::new(shards.clone()),

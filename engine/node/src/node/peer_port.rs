@@ -13,7 +13,6 @@ use geminga_netproto::peer::{self, Acceptor, Connection, Server, Service};
 use geminga_shard::{BufferPool, ShardId};
 
 use super::Site;
-use super::shard::peer_sixteenths;
 
 struct Services {
     site: Site,
@@ -61,12 +60,7 @@ impl Site {
         if bookie.is_none() && !options.roles.coord {
             return Ok(None);
         }
-        let pool = |_| {
-            options
-                .base
-                .pool(peer_sixteenths(options.roles).max(1), self.shards.count())
-        };
-        let pools: Vec<_> = self.shard_ids().map(pool).collect();
+        let pools = self.peer_pools.clone();
         let server = Server {
             identity: self.identity.clone(),
             transport: options.transport.clone(),

@@ -1,0 +1,1 @@
+//! What a scrape reads of a subscription and its consumers.
