@@ -22,7 +22,7 @@ impl<S: Clone + Send + Sync + 'static> Routes<S> {
 
     /// A path may be given again, with other methods and another rule.
     pub fn route(mut self, path: &str, methods: MethodRouter<S>, who: impl Into<Access>) -> Self {
-        let guarded = methods.route_layer(from_fn_with_state(who.into(), guard));
+        let guarded = methods.layer(from_fn_with_state(who.into(), guard));
         self.router = self.router.route(path, guarded);
         self.paths.push(path.into());
         self
