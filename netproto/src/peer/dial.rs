@@ -11,9 +11,12 @@ use geminga_shard::BufferPool;
 use geminga_shard::net::{self, Stream};
 use geminga_shard::time::timeout;
 
+use super::error::unanswered;
 use super::handshake::{Answer, Hello, TEXT_BYTES_MAX};
 use super::quic::Connector;
-use super::{Connection, HANDSHAKE_TIME_MAX, Identity, PeerError, Service, Transport, VERSIONS};
+use super::{
+    Connection, Credentials, HANDSHAKE_TIME_MAX, Identity, PeerError, Service, Transport, VERSIONS,
+};
 
 /// How many of a name's addresses are tried.
 const ADDRESSES_MAX: usize = 8;
@@ -23,9 +26,16 @@ const ADDRESSES_MAX: usize = 8;
 pub struct Dialer {
     identity: Identity,
     versions: RangeInclusive<u16>,
-    /// `None` for TCP.
-    quic: Option<Rc<Connector>>,
+    carrier: Carrier,
     pool: BufferPool,
+}
+
+/// A [`Transport`], with what one shard keeps for it.
+#[derive(Clone)]
+enum Carrier {
+    Tcp,
+    Tls(Credentials),
+    Quic(Rc<Connector>),
 }
 
 impl Dialer {
@@ -33,9 +43,10 @@ impl Dialer {
         Dialer {
             identity,
             versions: VERSIONS,
-            quic: match transport {
-                Transport::Tcp => None,
-                Transport::Quic(quic) => Some(Rc::new(Connector::new(&quic))),
+            carrier: match transport {
+                Transport::Tcp => Carrier::Tcp,
+                Transport::Tls(credentials) => Carrier::Tls(credentials),
+                Transport::Quic(quic) => Carrier::Quic(Rc::new(Connector::new(quic.credentials))),
             },
             pool,
         }
@@ -102,12 +113,30 @@ impl Dialer {
 
     /// `target` is one of the addresses that `address` stands for, or a port beside it.
     async fn connect(&self, target: SocketAddr, address: &str) -> Result<Connection, PeerError> {
-        Ok(match &self.quic {
-            None => Connection::new(Stream::connect(target).await?, target, &self.pool),
-            Some(quic) => {
-                let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-                let stream = quic.connect(target, host.trim_matches(['[', ']'])).await?;
-                Connection::new(stream, target, &self.pool)
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        let (host, pool) = (host.trim_matches(['[', ']']), &self.pool);
+        let tcp = async |name| {
+            Stream::connect(target)
+                .await
+                .map_err(|error| unanswered(error, name))
+        };
+        Ok(match &self.carrier {
+            Carrier::Tcp => Connection::new(tcp("tcp").await?, target, pool),
+            Carrier::Tls(credentials) => {
+                let connector = credentials.connector();
+                Connection::new(
+                    connector.connect(tcp("tls").await?, host, pool).await?,
+                    target,
+                    pool,
+                )
+            }
+            Carrier::Quic(quic) => {
+                let stream = quic.connect(target, host).await;
+                Connection::new(
+                    stream.map_err(|error| unanswered(error, "quic"))?,
+                    target,
+                    pool,
+                )
             }
         })
     }

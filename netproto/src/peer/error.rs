@@ -4,6 +4,7 @@ use std::io;
 
 use super::HANDSHAKE_TIME_MAX;
 use crate::link::LinkError;
+use crate::tls::{self, Failure};
 
 /// The messages leave out the address, which the caller knows.
 #[derive(Debug, thiserror::Error)]
@@ -22,13 +23,21 @@ pub enum PeerError {
         "{0}; each node needs a certificate from the cluster's CA, for the host that others dial"
     )]
     Untrusted(String),
+    #[error("one node has peer.transport = tls and the other tcp; all must have the same")]
+    OtherTransport,
 }
 
-/// A failed TLS handshake, inside an `io::Error`. The dialer's part of TLS ends before the listener
-/// has judged it, so it hears of a refusal from its first read.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) struct Untrusted(pub(super) String);
+/// TCP and UDP never hear each other, so all that a dialer can do is suggest this.
+pub(super) fn unanswered(error: io::Error, transport: &str) -> io::Error {
+    use io::ErrorKind::{ConnectionRefused, TimedOut};
+    if !matches!(error.kind(), ConnectionRefused | TimedOut) {
+        return error;
+    }
+    let message = format!(
+        "{error}; if that node is up, its peer.transport is not {transport}, or its port is blocked"
+    );
+    io::Error::new(error.kind(), message)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -41,7 +50,14 @@ pub enum Refusal {
 impl From<io::Error> for PeerError {
     fn from(error: io::Error) -> PeerError {
         match error.downcast() {
-            Ok(Untrusted(why)) => PeerError::Untrusted(why),
+            Ok(Failure::Distrusts(why)) => {
+                PeerError::Untrusted(format!("this node does not trust the peer ({why})"))
+            }
+            Ok(Failure::Distrusted(why)) => {
+                PeerError::Untrusted(format!("the peer does not trust this node ({why})"))
+            }
+            Ok(Failure::NotTls) => PeerError::OtherTransport,
+            Ok(Failure::Broken(why)) => PeerError::Protocol(why),
             Err(error) => PeerError::Io(error),
         }
     }
@@ -55,6 +71,7 @@ impl From<LinkError> for PeerError {
                 io::ErrorKind::UnexpectedEof,
                 "the other side closed the connection during the peer handshake",
             )),
+            _ if tls::was_read_as_frame(&error) => PeerError::OtherTransport,
             LinkError::Oversize { .. } => PeerError::Protocol(error.to_string()),
         }
     }

@@ -7,6 +7,7 @@ use geminga_shard::Slot;
 
 use super::handshake_generated as wire;
 use super::{Identity, PeerError, Refusal, Service};
+use crate::tls::printable;
 
 /// The limit on a frame until the handshake is over.
 pub(super) const HANDSHAKE_BYTES_MAX: usize = 4 << 10;
@@ -178,11 +179,6 @@ impl Answer {
             _ => refused(Refusal::NotServed),
         })
     }
-}
-
-/// A peer's words end up in logs and terminals, where they must stay one line of text.
-pub(super) fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 #[cfg(test)]

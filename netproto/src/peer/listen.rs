@@ -66,7 +66,7 @@ pub async fn listen(address: SocketAddr, server: Server, stop: Stop) -> io::Resu
     assert_eq!(server.pools.len(), server.shards.count());
     let server = Arc::new(server);
     match &server.transport {
-        Transport::Tcp => tcp::listen(address, server.clone(), stop),
+        Transport::Tcp | Transport::Tls(_) => tcp::listen(address, server.clone(), stop),
         Transport::Quic(settings) => quic::listen(address, settings, &server, stop),
     }
 }

@@ -6,6 +6,7 @@
 //! hold from then on is the service's business.
 
 mod connection;
+mod credentials;
 mod dial;
 mod error;
 #[cfg(any(test, fuzzing))]
@@ -25,10 +26,11 @@ use std::time::Duration;
 use geminga_shard::{ShardId, Slot, planted};
 
 pub use connection::{Connection, FRAME_BYTES_MAX};
+pub use credentials::Credentials;
 pub use dial::Dialer;
 pub use error::{PeerError, Refusal};
 pub use listen::{Acceptor, HANDSHAKES_MAX, Listening, Server, listen};
-pub use quic::{Credentials, CredentialsError, Quic};
+pub use quic::Quic;
 
 /// The versions of the services' messages that this release speaks. A release that adds one keeps
 /// the one before, so that nodes upgrade one at a time.
@@ -86,6 +88,20 @@ impl fmt::Display for Identity {
 pub enum Transport {
     /// Neither encrypted nor authenticated.
     Tcp,
-    /// Both sides show a certificate from the cluster's CA. It does not run in a simulation.
+    /// TLS over TCP. Both sides show a certificate from the cluster's CA.
+    Tls(Credentials),
+    /// The same trust. It does not run in a simulation.
     Quic(Quic),
+}
+
+impl Transport {
+    /// `None` if anyone can pass for a node.
+    pub fn credentials(&self) -> Option<&Credentials> {
+        match self {
+            Transport::Tcp => None,
+            Transport::Tls(credentials) | Transport::Quic(Quic { credentials, .. }) => {
+                Some(credentials)
+            }
+        }
+    }
 }

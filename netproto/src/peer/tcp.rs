@@ -1,4 +1,4 @@
-//! The peer port over TCP, where a socket moves to the shard that serves it.
+//! The peer port over TCP, with or without TLS, where a socket moves to the shard that serves it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,8 +8,10 @@ use geminga_shard::net::{Listener, Stream};
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, spawn};
 
-use super::listen::{Handshakes, cannot_listen};
-use super::{Connection, Listening, PeerError, Server};
+use super::handshake::Answer;
+use super::listen::{Handshakes, answer, cannot_listen};
+use super::{Connection, Listening, PeerError, Refusal, Server};
+use crate::tls::{self, Channel};
 
 pub(super) fn listen(
     address: SocketAddr,
@@ -44,13 +46,34 @@ async fn accept(listener: Listener, server: Arc<Server>, stop: Stop) {
 
 async fn hand_off(stream: Stream, server: Arc<Server>) -> Result<(), PeerError> {
     let peer = stream.peer_addr();
-    let mut connection = Connection::new(stream.clone(), peer, server.pool(ShardId(0)));
-    let admitted = server.admit(&mut connection).await?;
-    let leftover = connection.into_leftover();
-    let stream = stream.into_portable();
+    let pool = server.pool(ShardId(0));
+    let greeted = async {
+        let channel = match server.transport.credentials() {
+            None => Channel::Plain(stream.clone()),
+            Some(own) => tls::accept(own.listening(), stream.clone(), pool)
+                .await?
+                .into(),
+        };
+        let mut connection = Connection::new(channel.clone(), peer, pool);
+        let admitted = server.admit(&mut connection).await?;
+        Ok((channel, admitted, connection.into_leftover()))
+    };
+    let (channel, admitted, leftover) = match greeted.await {
+        // A dialer without TLS reads the reason, and one with TLS sees that this is none.
+        Err(error @ PeerError::OtherTransport) => {
+            let (kind, reason) = (Refusal::NotServed, error.to_string());
+            let mut plain = Connection::new(stream, peer, pool);
+            answer(&mut plain, Answer::Refused { kind, reason }).await?;
+            return Err(error);
+        }
+        greeted => greeted?,
+    };
+    drop(stream);
+    let channel = channel.into_portable();
     let shards = server.shards.clone();
     shards.spawn_on(admitted.shard, move || {
-        let mut connection = Connection::new(stream.bind(), peer, server.pool(admitted.shard));
+        let pool = server.pool(admitted.shard);
+        let mut connection = Connection::new(channel.bind(pool), peer, pool);
         connection.push_leftover(&leftover);
         server.serve(admitted, connection)
     });

@@ -3,8 +3,6 @@
 //! A QUIC connection cannot leave its endpoint, so each shard has one. Shard 0's is the peer port.
 //! It answers a greeting for another shard with that shard's port, and the dialer starts again there.
 
-mod credentials;
-mod pem;
 mod runtime;
 mod stream;
 
@@ -20,15 +18,15 @@ use std::time::Duration;
 use futures::future::{Either, select};
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, spawn};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{ClientConfig, Endpoint, Incoming, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 
-pub use credentials::{Credentials, CredentialsError};
 use runtime::{DATAGRAM_BYTES_MAX, Socket};
 use stream::{Stream, explain};
 
 use super::handshake::Answer;
 use super::listen::{HANDSHAKES_MAX, Handshakes, answer, cannot_listen};
-use super::{Connection, Listening, PeerError, Server};
+use super::{Connection, Credentials, Listening, PeerError, Server};
 
 /// What quinn may hold for a connection in each direction, outside the shard's budget. It is
 /// enough for 25 Gbit/s at a round trip of a millisecond.
@@ -78,19 +76,37 @@ fn limits(streams_from_peer: u8) -> Arc<TransportConfig> {
     Arc::new(limits)
 }
 
+const SUPPORTED: &str = "ring has TLS 1.3 and the cipher that QUIC starts with";
+
+fn dialling(tls: Arc<rustls::ClientConfig>) -> ClientConfig {
+    let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).expect(SUPPORTED)));
+    config.transport_config(limits(0));
+    config
+}
+
+/// Made anew for each connection, since the credentials are renewed.
+fn listening(credentials: &Credentials) -> ServerConfig {
+    let tls = QuicServerConfig::try_from(credentials.listening()).expect(SUPPORTED);
+    let mut config = ServerConfig::with_crypto(Arc::new(tls));
+    config
+        .transport_config(limits(1))
+        .migration(false)
+        .max_incoming(HANDSHAKES_MAX)
+        .incoming_buffer_size(WAITING_BYTES_MAX);
+    config
+}
+
 /// The dialling side of one shard.
 pub(super) struct Connector {
-    config: ClientConfig,
+    credentials: Credentials,
     /// By the address bound, and made on first use.
     endpoints: RefCell<BTreeMap<IpAddr, Endpoint>>,
 }
 
 impl Connector {
-    pub(super) fn new(quic: &Quic) -> Connector {
-        let mut config = ClientConfig::new(quic.credentials.dialling.clone());
-        config.transport_config(limits(0));
+    pub(super) fn new(credentials: Credentials) -> Connector {
         Connector {
-            config,
+            credentials,
             endpoints: RefCell::default(),
         }
     }
@@ -99,7 +115,11 @@ impl Connector {
     pub(super) async fn connect(&self, target: SocketAddr, host: &str) -> io::Result<Stream> {
         let connecting = self
             .endpoint_for(target.ip())?
-            .connect_with(self.config.clone(), target, host)
+            .connect_with(
+                dialling(self.credentials.connector().config()),
+                target,
+                host,
+            )
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         let connection = connecting.await.map_err(explain)?;
         Ok(Stream::new(connection.open_bi().await.map_err(explain)?))
@@ -139,17 +159,13 @@ pub(super) fn listen(
     let sockets = shards.clone().map(bind).collect::<io::Result<Vec<_>>>()?;
     let ports: Arc<[u16]> = sockets.iter().map(|each| each.address().port()).collect();
 
-    let mut config = ServerConfig::with_crypto(quic.credentials.listening.clone());
-    config
-        .transport_config(limits(1))
-        .migration(false)
-        .max_incoming(HANDSHAKES_MAX)
-        .incoming_buffer_size(WAITING_BYTES_MAX);
+    let config = listening(&quic.credentials);
     let address = sockets[0].address();
     let start = |(shard, socket): (u16, Socket)| {
         let port = ShardPort {
             shard: ShardId(shard),
             ports: ports.clone(),
+            credentials: quic.credentials.clone(),
             server: server.clone(),
         };
         let (config, stop) = (config.clone(), stop.clone());
@@ -177,6 +193,7 @@ fn shard_port(first: Option<u16>, shard: u16) -> io::Result<u16> {
 struct ShardPort {
     shard: ShardId,
     ports: Arc<[u16]>,
+    credentials: Credentials,
     server: Arc<Server>,
 }
 
@@ -196,7 +213,8 @@ impl ShardPort {
 
     async fn greet(self, incoming: Incoming) -> Result<(), PeerError> {
         let peer = incoming.remote_address();
-        let secured = incoming.await.map_err(explain)?;
+        let securing = incoming.accept_with(Arc::new(listening(&self.credentials)));
+        let secured = securing.map_err(explain)?.await.map_err(explain)?;
         let stream = Stream::new(secured.accept_bi().await.map_err(explain)?);
         let mut connection = Connection::new(stream, peer, self.server.pool(self.shard));
         let admitted = self.server.admit(&mut connection).await?;
@@ -223,8 +241,6 @@ async fn refuse_until_idle(endpoint: Endpoint) {
 #[cfg(test)]
 mod tests {
     use futures::future::join;
-    use quinn::crypto::rustls::QuicClientConfig;
-    use rustls::crypto::ring;
 
     use super::*;
 
@@ -239,24 +255,18 @@ mod tests {
 
         let mut roots = rustls::RootCertStore::empty();
         roots.add(node.cert.der().clone()).unwrap();
-        #[allow(deprecated)]
-        let provider = Arc::new(ring::default_provider());
-        let mut anonymous = rustls::ClientConfig::builder_with_provider(provider)
+        let mut anonymous = rustls::ClientConfig::builder_with_provider(crate::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
-        anonymous.alpn_protocols = vec![credentials::ALPN.to_vec()];
-        let connector = Connector {
-            config: ClientConfig::new(Arc::new(QuicClientConfig::try_from(anonymous).unwrap())),
-            endpoints: RefCell::default(),
-        };
+        anonymous.alpn_protocols = vec![Credentials::ALPN.to_vec()];
 
         let judged = geminga_shard::block_on(async {
             let socket = Socket::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-            let dial = connector.connect(socket.address(), "localhost");
-            let config = ServerConfig::with_crypto(credentials.listening);
-            let endpoint = socket.into_endpoint(Some(config));
+            let (address, config) = (socket.address(), dialling(Arc::new(anonymous)));
+            let endpoint = socket.into_endpoint(Some(listening(&credentials)));
+            let dial = endpoint.connect_with(config, address, "localhost").unwrap();
             join(async { endpoint.accept().await.unwrap().await }, dial)
                 .await
                 .0

@@ -10,8 +10,7 @@ use geminga_shard::{Buffer, spawn};
 use quinn::{ConnectionError, ReadError, RecvStream, SendStream, TransportErrorCode, WriteError};
 
 use crate::link::Pipe;
-use crate::peer::error::Untrusted;
-use crate::peer::handshake::printable;
+use crate::tls::{Failure, printable};
 
 /// quinn keeps what it sends until the peer has it. Of anything shorter it gets a copy, so that its
 /// window pins at most 64 of a shard's buffers. Those stay charged to the shard's budget.
@@ -76,16 +75,13 @@ fn is_tls_alert(code: TransportErrorCode) -> bool {
 }
 
 pub(super) fn explain(error: ConnectionError) -> io::Error {
-    let untrusted =
-        |why: String| io::Error::new(ErrorKind::PermissionDenied, Untrusted(printable(&why)));
     match &error {
-        ConnectionError::TransportError(ours) if is_tls_alert(ours.code) => untrusted(format!(
-            "this node does not trust the peer ({})",
-            ours.reason
-        )),
+        ConnectionError::TransportError(ours) if is_tls_alert(ours.code) => {
+            Failure::Distrusts(printable(&ours.reason)).into()
+        }
         ConnectionError::ConnectionClosed(theirs) if is_tls_alert(theirs.error_code) => {
             let reason = String::from_utf8_lossy(&theirs.reason);
-            untrusted(format!("the peer does not trust this node ({reason})"))
+            Failure::Distrusted(printable(&reason)).into()
         }
         ConnectionError::ConnectionClosed(theirs)
             if theirs.error_code == TransportErrorCode::CONNECTION_REFUSED =>

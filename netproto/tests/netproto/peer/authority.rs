@@ -2,8 +2,16 @@
 
 use std::path::PathBuf;
 
-use geminga_netproto::peer::{Credentials, CredentialsError, Quic, Transport};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use der::asn1::{AnyRef, BitStringRef};
+use der::{Decode, Encode};
+use geminga_netproto::peer::{Credentials, Quic, Transport};
+use geminga_netproto::tls::FileError;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SigningKey,
+};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tempfile::TempDir;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -13,6 +21,13 @@ fn ca_named(name: &str) -> CertificateParams {
     params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params
+}
+
+pub fn section(label: &str, der: &[u8]) -> String {
+    format!(
+        "-----BEGIN {label}-----\n{}\n-----END {label}-----\n",
+        BASE64_STANDARD.encode(der)
+    )
 }
 
 impl Authority {
@@ -45,6 +60,27 @@ impl Authority {
             key: key.serialize_pem(),
         }
     }
+
+    /// Signs the certificate again as one of X.509 version 1, which has no extensions.
+    pub fn as_version_1(&self, files: Files) -> Files {
+        let modern = CertificateDer::from_pem_slice(files.certificate.as_bytes()).unwrap();
+        let [body, algorithm, _] = <[AnyRef; 3]>::from_der(&modern).unwrap();
+        let fields: Vec<AnyRef> = body.decode_as().unwrap();
+        let body = fields[1..7].to_vec().to_der().unwrap();
+        let signature = self.0.key().sign(&body).unwrap();
+        let signature = BitStringRef::from_bytes(&signature)
+            .unwrap()
+            .to_der()
+            .unwrap();
+        let [body, signature] = [&body, &signature].map(|it| AnyRef::from_der(it).unwrap());
+        Files {
+            certificate: section(
+                "CERTIFICATE",
+                &[body, algorithm, signature].to_der().unwrap(),
+            ),
+            ..files
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -69,10 +105,14 @@ impl Files {
         ]
     }
 
-    pub fn load(&self) -> Result<Credentials, CredentialsError> {
+    pub fn load(&self) -> Result<Credentials, FileError> {
         let dir = TempDir::new().unwrap();
         let [ca, certificate, key] = self.save(&dir);
         Credentials::load(&ca, &certificate, &key)
+    }
+
+    pub fn over_tcp(&self) -> Transport {
+        Transport::Tls(self.load().unwrap())
     }
 
     pub fn transport(&self) -> Transport {

@@ -1,5 +1,5 @@
-//! What every transport must do alike. Each test runs on TCP and on QUIC over real loopback, and
-//! most then on TCP in the simulator.
+//! What every transport must do alike. Each test runs on TCP, TLS and QUIC over real loopback, and
+//! most then on TCP and TLS in the simulator.
 
 use std::io::ErrorKind;
 
@@ -51,16 +51,21 @@ pub fn on_real_shards(transport: Transport, test: impl AsyncFnOnce(Node)) {
 fn on_loopback(test: impl AsyncFn(Node)) {
     println!("over TCP");
     on_real_shards(Transport::Tcp, &test);
+    println!("over TLS");
+    on_real_shards(Authority::new("east").issue().over_tcp(), &test);
     println!("over QUIC");
     on_real_shards(Authority::new("east").issue().transport(), &test);
 }
 
 fn everywhere(test: impl AsyncFn(Node)) {
     on_loopback(&test);
-    for seed in sim::seeds(5) {
-        sim::run(seed, async {
-            test(Node::start(Transport::Tcp, Shards::simulated(SHARDS)).await).await
-        });
+    let tls = Authority::new("east").issue().over_tcp();
+    for (transport, seeds) in [(Transport::Tcp, 5), (tls, 1)] {
+        for seed in sim::seeds(seeds) {
+            sim::run(seed, async {
+                test(Node::start(transport.clone(), Shards::simulated(SHARDS)).await).await
+            });
+        }
     }
 }
 

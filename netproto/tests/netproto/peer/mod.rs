@@ -1,10 +1,11 @@
 //! Connections between nodes, against a node that echoes.
 
-mod authority;
+pub mod authority;
 mod contract;
 mod credentials;
 mod faults;
 mod quic;
+mod trust;
 
 use std::future::poll_fn;
 use std::net::SocketAddr;

@@ -1,71 +1,12 @@
-//! What only QUIC has: trust in both directions, and a port for each shard.
+//! What only QUIC has: datagrams, and a port for each shard.
 
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 use std::thread::JoinHandle;
 
-use super::authority::{Authority, Files};
+use super::authority::Authority;
 use super::contract::{Node, on_real_shards};
 use super::*;
-
-async fn distrust(node: &Node, files: &Files) -> String {
-    let dialer = Dialer::new(east(), files.transport(), pool());
-    match dialer.dial(&node.address, bookie(0)).await.err() {
-        Some(error @ PeerError::Untrusted(_)) => error.to_string(),
-        other => panic!("not refused by TLS: {other:?}"),
-    }
-}
-
-#[test]
-fn each_side_refuses_a_certificate_from_another_ca() {
-    let (ours, theirs) = (Authority::new("east"), Authority::new("west"));
-    on_real_shards(ours.issue().transport(), async |node| {
-        let mut stranger = theirs.issue();
-        let error = distrust(&node, &stranger).await;
-        assert!(
-            error.contains("this node does not trust the peer"),
-            "{error}"
-        );
-
-        stranger.ca += &ours.pem();
-        let error = distrust(&node, &stranger).await;
-        assert!(
-            error.contains("the peer does not trust this node"),
-            "{error}"
-        );
-
-        let member = Dialer::new(east(), ours.issue().transport(), pool());
-        assert_echoes(&mut greeted(&member, &node.address, 0).await).await;
-    });
-}
-
-#[test]
-fn a_certificate_must_name_the_host_that_was_dialled() {
-    let files = Authority::new("east").issue_with(|params| params.subject_alt_names.truncate(1));
-    on_real_shards(files.transport(), async |node| {
-        let error = distrust(&node, &files).await;
-        assert!(
-            error.contains("127.0.0.1") && error.contains("localhost"),
-            "{error}"
-        );
-        let by_name = node.address.replace("127.0.0.1", "localhost");
-        assert_echoes(&mut greeted(&node.dialer(east()), &by_name, 1).await).await;
-    });
-}
-
-#[test]
-fn nodes_of_an_old_and_a_new_ca_connect_while_they_trust_both() {
-    let (old, new) = (Authority::new("old"), Authority::new("new"));
-    let intermediate = new.intermediate();
-    let (mut listener, mut dialer) = (old.issue(), intermediate.issue());
-    dialer.certificate += &intermediate.pem();
-    listener.ca += &new.pem();
-    dialer.ca = listener.ca.clone();
-    on_real_shards(listener.transport(), async |node| {
-        let dialer = Dialer::new(east(), dialer.transport(), pool());
-        assert_echoes(&mut greeted(&dialer, &node.address, 2).await).await;
-    });
-}
 
 #[test]
 fn shard_0_has_the_peer_port_and_the_others_have_their_own() {

@@ -1,24 +1,24 @@
-//! Reads PEM files as people save them, and says what is wrong with the rest.
+//! Reads PEM files as people save them, and says what is wrong with the rest. It blocks.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::peer::handshake::printable;
+use super::printable;
 
 /// Several times a bundle of every public CA.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Every certificate in the file, of which there is at least one.
-pub(super) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    sections(&read(path)?, "certificate")
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    sections(&text(path)?, "certificate")
 }
 
-pub(super) fn key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    let text = read(path)?;
+pub fn key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
+    let text = text(path)?;
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
         return Err("the key has a passphrase; save a copy without it by `openssl pkey`".into());
     }
@@ -49,11 +49,8 @@ fn sections<T: PemObject>(text: &str, wanted: &str) -> Result<Vec<T>, String> {
 }
 
 /// The file's lines, without what editors, shells and configuration templates add to them.
-fn read(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
+pub fn text(path: &Path) -> Result<String, String> {
+    let bytes = contents(path).map_err(|error| error.to_string())?;
     if bytes.len() as u64 > FILE_BYTES_MAX {
         return Err("it is over 1 MiB, which is too much for a PEM file".into());
     }
@@ -67,4 +64,11 @@ fn read(path: &Path) -> Result<String, String> {
     let lines = text.split(['\r', '\n']).map(str::trim);
     let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
     Ok(lines.join("\n"))
+}
+
+/// The file, or enough of it to tell that it is too large.
+pub(super) fn contents(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut file = File::open(path)?.take(FILE_BYTES_MAX + 1);
+    file.read_to_end(&mut bytes).map(|_| bytes)
 }
