@@ -9,7 +9,10 @@
 mod backend;
 mod budget;
 mod buffer;
+mod durations;
 pub mod fs;
+pub mod lane;
+mod load;
 pub mod mailbox;
 pub mod net;
 mod per_shard;
@@ -25,6 +28,8 @@ mod wakers;
 
 pub use budget::{Acquire, Budget, Charge};
 pub use buffer::{Buffer, BufferPool};
+pub use durations::{Durations, waits};
+pub use load::{Load, Stalls, load};
 pub use per_shard::{Installed, PerShard};
 pub use real::{StartError, allowed_cpus, block_on};
 pub use shards::{Remote, ShardId, Shards, ShardsConfig, Slot};

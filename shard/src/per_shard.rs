@@ -36,6 +36,10 @@ impl<T: 'static> PerShard<T> {
         }
     }
 
+    pub fn shards(&self) -> &Shards {
+        &self.shards
+    }
+
     pub fn shard_count(&self) -> usize {
         self.shards.count()
     }

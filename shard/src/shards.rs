@@ -4,6 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use crate::Stalls;
 use crate::backend::Either;
 use crate::real::{StartError, Threads};
 use crate::sim::{self, ProcessId};
@@ -74,6 +75,14 @@ impl Shards {
 
     pub fn count(&self) -> usize {
         self.count
+    }
+
+    /// It does not ask the shard, so it answers during a stall too.
+    pub fn stalls(&self, shard: ShardId) -> Stalls {
+        match &*self.executors {
+            Either::Real(threads) => threads.stalls(shard),
+            Either::Simulated(_) => Stalls::default(),
+        }
     }
 
     /// Calls `make` on a shard and runs the future it returns there. This is for starting and

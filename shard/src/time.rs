@@ -1,5 +1,6 @@
 //! The clock and timers, real or virtual.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::ops::{Add, AddAssign, Sub};
@@ -73,8 +74,23 @@ pub fn now() -> Instant {
     static FIRST_READING: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
     match simulation() {
         Some(world) => world.now(),
-        None => Instant::START + FIRST_READING.elapsed(),
+        None => {
+            let now = Instant::START + FIRST_READING.elapsed();
+            LAST_READING.set(now);
+            now
+        }
     }
+}
+
+thread_local! {
+    static LAST_READING: Cell<Instant> = const { Cell::new(Instant::START) };
+}
+
+/// This thread's last reading of [`now`], for timing each message without reading the clock for it.
+/// A shard reads the clock whenever it has looked at I/O, and every few tasks after that.
+#[inline]
+pub fn recent() -> Instant {
+    simulation().map_or_else(|| LAST_READING.get(), |world| world.now())
 }
 
 /// Every simulation starts at the beginning of 2030.

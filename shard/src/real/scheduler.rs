@@ -21,8 +21,8 @@ use super::core::{SHORTEST_SLEEP, arm};
 use super::watchdog::Pulse;
 use crate::backend::{BoxedTask, with_core};
 use crate::task::SLICE;
-use crate::time;
 use crate::trail::{Trail, prefetch, touch};
+use crate::{Durations, Load, time};
 
 /// While both queues have work, the foreground gets this many times the background's share.
 const FOREGROUND_SHARES: u32 = 5;
@@ -35,6 +35,9 @@ const HEIRS_MAX: usize = 3;
 
 /// Tasks with higher keys have none, which keeps a shard's trails within 20 MiB.
 const TRAILS_MAX: usize = 1 << 16;
+
+/// Keeps [`time::recent`] fresh through a long queue of small tasks, at a nanosecond for each.
+const TURNS_PER_CLOCK_READING: u32 = 32;
 
 /// Five cache lines, with its count of uses.
 type TaskTrail = Trail<39>;
@@ -123,6 +126,7 @@ pub(crate) struct Scheduler {
     /// By key. That of a task which has ended costs its successor a few needless fetches.
     trails: RefCell<Vec<TaskTrail>>,
     foreign_wakes: Cell<u64>,
+    runs: RefCell<Durations>,
 }
 
 /// When the background may run.
@@ -160,6 +164,7 @@ impl Scheduler {
             heirs: Cell::new(0),
             trails: RefCell::default(),
             foreign_wakes: Cell::new(0),
+            runs: RefCell::default(),
         }
     }
 
@@ -189,6 +194,16 @@ impl Scheduler {
 
     pub(crate) fn foreign_wakes(&self) -> u64 {
         self.foreign_wakes.get()
+    }
+
+    pub(crate) fn load(&self) -> Load {
+        Load {
+            runs: self.runs.borrow().clone(),
+            tasks: self.tasks.borrow().len(),
+            foreground_queue: self.foreground.borrow().len(),
+            background_queue: self.background.borrow().len(),
+            wakes_from_other_threads: self.foreign_wakes(),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -245,7 +260,7 @@ impl Scheduler {
 
         // How long the background may run just because the foreground has nothing to do.
         let mut spare = shares.pause.as_ref().map_or(SLICE, |_| Duration::ZERO);
-        let mut has_run = false;
+        let (began, mut turns) = (time::now(), 0_u32);
         let is_preempted = loop {
             while let Some(task) = door.woken.pop() {
                 self.foreign_wakes.update(|count| count + 1);
@@ -255,13 +270,20 @@ impl Scheduler {
             if !self.step(shares, &mut spare, &mut poll) {
                 break false;
             }
-            has_run = true;
+            turns += 1;
+            if turns.is_multiple_of(TURNS_PER_CLOCK_READING) {
+                time::now();
+            }
             pulse.count_poll();
             if glommio::executor().need_preempt() {
                 break true;
             }
         };
 
+        let has_run = turns > 0;
+        if has_run {
+            self.runs.borrow_mut().record(began.elapsed(), 1);
+        }
         if shares.pause.is_none() && !self.background.borrow().is_empty() {
             shares.pause = Some(arm(cx, SHORTEST_SLEEP));
         }

@@ -17,6 +17,7 @@ use super::core::Core;
 use super::scheduler::Queue;
 use super::watchdog::{Pulse, Watchdog};
 use super::{os_error, system};
+use crate::Stalls;
 use crate::backend::BoxedTask;
 use crate::shards::{ShardId, ShardsConfig};
 use crate::sync::lock;
@@ -116,6 +117,7 @@ type Job = Box<dyn FnOnce() -> BoxedTask + Send>;
 /// The threads of a set of shards. Dropping this ends them.
 pub(crate) struct Threads {
     jobs: Vec<UnboundedSender<Job>>,
+    pulses: Vec<Arc<Pulse>>,
     running: Mutex<(Vec<JoinHandle<()>>, Option<Watchdog>)>,
 }
 
@@ -134,6 +136,7 @@ impl Threads {
         let watchdog = Watchdog::start(pulses.clone()).map_err(StartError::System)?;
         let mut threads = Threads {
             jobs: Vec::new(),
+            pulses: pulses.clone(),
             running: Mutex::new((Vec::new(), Some(watchdog))),
         };
         // One at a time: a pool that is being pinned counts against the next shard's memlock limit.
@@ -184,6 +187,10 @@ impl Threads {
     /// A job for a shard that has ended is dropped.
     pub(crate) fn submit(&self, shard: ShardId, job: Job) {
         let _ = self.jobs[usize::from(shard.0)].unbounded_send(job);
+    }
+
+    pub(crate) fn stalls(&self, shard: ShardId) -> Stalls {
+        self.pulses[usize::from(shard.0)].stalls()
     }
 
     pub(crate) fn join(&self) {

@@ -11,11 +11,15 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use crate::Stalls;
 use crate::sync::lock;
 
 const TICK: Duration = Duration::from_millis(10);
+
+/// At the first, an idle shard may only just have been woken.
+const COUNTED_TICKS: u32 = 2;
 
 /// Half a second: longer than a busy machine usually keeps a thread waiting.
 const STALL_TICKS: u32 = 50;
@@ -32,6 +36,8 @@ pub(super) struct Pulse {
     due: AtomicBool,
     polls: AtomicU64,
     polling: AtomicBool,
+    stalls: AtomicU64,
+    stalled_nanos: AtomicU64,
 }
 
 impl Pulse {
@@ -46,6 +52,13 @@ impl Pulse {
     /// Counts a task's turn. Only the executor's own thread calls this.
     pub(super) fn count_poll(&self) {
         self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
+    }
+
+    pub(super) fn stalls(&self) -> Stalls {
+        Stalls {
+            count: self.stalls.load(Relaxed),
+            time: Duration::from_nanos(self.stalled_nanos.load(Relaxed)),
+        }
     }
 
     pub(super) fn set_polling(&self, polling: bool) {
@@ -91,6 +104,7 @@ struct Watch {
     pulse: Arc<Pulse>,
     polls: u64,
     stalled_ticks: u32,
+    last_tick: Instant,
 }
 
 impl Watch {
@@ -99,6 +113,7 @@ impl Watch {
             pulse,
             polls: 0,
             stalled_ticks: 0,
+            last_tick: Instant::now(),
         }
     }
 
@@ -111,6 +126,12 @@ impl Watch {
             true => self.stalled_ticks.saturating_add(1),
             false => 0,
         };
+        let gap = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
+        if self.stalled_ticks >= COUNTED_TICKS {
+            let is_new = self.stalled_ticks == COUNTED_TICKS;
+            self.pulse.stalls.fetch_add(is_new.into(), Relaxed);
+            (self.pulse.stalled_nanos).fetch_add(gap.as_nanos() as u64, Relaxed);
+        }
         if self.stalled_ticks == STALL_TICKS {
             tracing::warn!(
                 shard,

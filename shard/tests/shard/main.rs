@@ -3,6 +3,7 @@
 mod cluster_faults;
 mod contract;
 mod glommio_faults;
+mod load;
 mod primitives;
 mod simulated_disk;
 mod simulator;
