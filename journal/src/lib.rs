@@ -21,4 +21,4 @@ pub use manifest::Manifest;
 pub use replay::{Batch, Scanner, Tail};
 pub use segment::{Appender, Origin, Segment};
 pub use source::{Blocks, Reads, Source};
-pub use writer::{Event, Limits, Writer};
+pub use writer::{Activity, Event, Limits, Writer};

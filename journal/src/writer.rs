@@ -9,9 +9,11 @@ use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use geminga_shard::Durations;
+use geminga_shard::time::{self, Instant};
 
 use crate::batch::{self, Record};
-use crate::block::{FileTag, Kind, PAYLOAD_BYTES};
+use crate::block::{self, FileTag, Kind, PAYLOAD_BYTES};
 use crate::segment::Position;
 use crate::{Segment, StorageError};
 
@@ -34,6 +36,18 @@ pub enum Event<R> {
     Ended { segment: FileTag, blocks: u32 },
 }
 
+/// What a writer has done since it was made, and has yet to do.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    /// Each synced write that succeeded.
+    pub syncs: Durations,
+    /// With their padding.
+    pub written_bytes: u64,
+    pub queued_records: usize,
+    pub queued_bytes: usize,
+    pub batches_in_flight: usize,
+}
+
 struct Active {
     segment: Rc<Segment>,
     position: Position,
@@ -47,6 +61,7 @@ struct Flight<R> {
     start: u32,
     end: u32,
     records: Vec<R>,
+    began: Instant,
     /// `None` once the write has completed.
     write: Option<LocalBoxFuture<'static, Result<(), StorageError>>>,
 }
@@ -63,6 +78,8 @@ pub struct Writer<R> {
     in_flight: VecDeque<Flight<R>>,
     failure: Option<StorageError>,
     confirms_early: bool,
+    syncs: Durations,
+    written_bytes: u64,
 }
 
 impl<R: Record> Writer<R> {
@@ -75,6 +92,8 @@ impl<R: Record> Writer<R> {
             in_flight: VecDeque::new(),
             failure: None,
             confirms_early: geminga_shard::planted("ack_before_sync"),
+            syncs: Durations::default(),
+            written_bytes: 0,
         }
     }
 
@@ -84,6 +103,16 @@ impl<R: Record> Writer<R> {
         self.queued_bytes += record.framed_bytes();
         self.queue.push_back(record);
         self.queue.len() == 1 || self.queued_bytes >= self.batch_bytes_max()
+    }
+
+    pub fn activity(&self) -> Activity {
+        Activity {
+            syncs: self.syncs.clone(),
+            written_bytes: self.written_bytes,
+            queued_records: self.queue.len(),
+            queued_bytes: self.queued_bytes,
+            batches_in_flight: self.in_flight.len(),
+        }
     }
 
     pub fn next_queued(&self) -> Option<&R> {
@@ -174,6 +203,9 @@ impl<R: Record> Writer<R> {
                 flight.write = None;
                 if let Err(error) = outcome {
                     self.failure.get_or_insert(error);
+                } else {
+                    self.syncs.record(flight.began.elapsed(), 1);
+                    self.written_bytes += block::bytes_of(flight.end - flight.start);
                 }
             }
         }
@@ -255,6 +287,7 @@ impl Active {
             start,
             end: self.position.next,
             records,
+            began: time::now(),
             write: Some(async move { segment.write(blocks, start).await }.boxed_local()),
         }
     }

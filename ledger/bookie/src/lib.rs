@@ -32,5 +32,5 @@ pub use identity::cluster_id;
 pub use ids::{BookieId, EntryId, LedgerId};
 pub use registration::{Duty, Registration};
 pub use relocate::{Moved, move_journal};
-pub use serve::{AddClass, AddStream, Admission, Answer, Bookie, Limbo};
+pub use serve::{AddClass, AddStream, Admission, Answer, Bookie, Limbo, Reading, Requests, Space};
 pub use storage::{BookieSeed, Options, Redundancy, Storage};

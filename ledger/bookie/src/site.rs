@@ -84,6 +84,13 @@ impl Flag {
     }
 }
 
+/// The space of one directory.
+pub(crate) struct Room {
+    pub capacity_bytes: u64,
+    /// Above its reserve, as last measured.
+    pub free_bytes: AtomicU64,
+}
+
 pub(crate) struct Site {
     pub id: BookieId,
     pub cluster: u128,
@@ -95,8 +102,8 @@ pub(crate) struct Site {
     pub has_peers: bool,
     /// Set by a start only, and cleared once repair is done.
     pub in_limbo: Flag,
-    /// In the fuller directory and above its reserve, as last measured.
-    pub free_bytes: AtomicU64,
+    /// By [`Place`]. Only one if both are in one directory.
+    pub rooms: Vec<Room>,
     pub full: Flag,
     /// Not even cursors can get another segment.
     pub exhausted: Flag,

@@ -15,7 +15,7 @@ use geminga_shard::sync::Stop;
 use crate::catalog::{self, CatalogHandle};
 use crate::config::Sizes;
 use crate::format::identity::Role;
-use crate::site::{Flag, Site};
+use crate::site::{Flag, Room, Site};
 use crate::{Admission, Bookie, BookieId, Config, OpenError, identity};
 
 #[derive(Clone, Debug)]
@@ -76,14 +76,19 @@ impl Storage {
         let mut dirs = vec![&options.journal_dir, &options.ledger_dir];
         dirs.dedup();
         let mut locks = Vec::new();
-        let mut disk_bytes = u64::MAX;
+        let (mut disk_bytes, mut rooms) = (u64::MAX, Vec::new());
         for dir in dirs {
             let unfit = |error: std::io::Error| OpenError::Directory(error.to_string());
             fs::create_dir_all(dir).await.doing("create", dir)?;
             locks.push(DirLock::acquire(dir).map_err(unfit)?);
             Self::make_room(dir).await?;
             fs::check_direct_io(dir).await.map_err(unfit)?;
-            disk_bytes = disk_bytes.min(usable_bytes(dir, &options).await?);
+            let capacity_bytes = usable_bytes(dir, &options).await?;
+            disk_bytes = disk_bytes.min(capacity_bytes);
+            rooms.push(Room {
+                capacity_bytes,
+                free_bytes: AtomicU64::new(0),
+            });
         }
 
         let (id, cluster) = identity::establish(&options, metadata).await?;
@@ -98,7 +103,7 @@ impl Storage {
             config: options.config.clone(),
             has_peers: options.redundancy == Redundancy::Peers,
             in_limbo: Flag::default(),
-            free_bytes: AtomicU64::new(0),
+            rooms,
             full: Flag::default(),
             exhausted: Flag::default(),
             move_due: Flag::default(),

@@ -39,6 +39,29 @@ pub enum Event {
     LiftedLimbo,
 }
 
+impl Event {
+    /// Every event, with the name that monitoring gives it.
+    pub const NAMED: [(Self, &str); 17] = [
+        (Self::EnsembleChanged, "ensemble_changed"),
+        (Self::NoSpare, "no_spare"),
+        (Self::MemberRejoined, "member_rejoined"),
+        (Self::MemberTimedOut, "member_timed_out"),
+        (Self::MemberTooSlow, "member_too_slow"),
+        (Self::SpeculativeRead, "speculative_read"),
+        (Self::ReaderFollowed, "reader_followed"),
+        (Self::WroteBack, "wrote_back"),
+        (Self::ReplacedInRecovery, "replaced_in_recovery"),
+        (Self::EndedWithoutAll, "ended_without_all"),
+        (Self::EndedPastLostCopy, "ended_past_lost_copy"),
+        (Self::RecoveryOvertaken, "recovery_overtaken"),
+        (Self::Refilled, "refilled"),
+        (Self::TookShareOver, "took_share_over"),
+        (Self::DroppedSurplus, "dropped_surplus"),
+        (Self::ClosedForRepair, "closed_for_repair"),
+        (Self::LiftedLimbo, "lifted_limbo"),
+    ];
+}
+
 /// Clones share their counts.
 #[derive(Clone, Debug, Default)]
 pub struct Counters(Rc<RefCell<BTreeMap<Event, u64>>>);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use geminga_bookie::{AddClass, Answer, Bookie, BookieId, LedgerId};
 use geminga_coord::{Metadata, Revision, Txn};
 use geminga_shard::time::{self, Instant};
-use geminga_shard::{BufferPool, ShardId, Slot, Task, random, spawn_background};
+use geminga_shard::{BufferPool, Durations, ShardId, Slot, Task, random, spawn_background};
 
 use crate::bookies::Sole;
 use crate::ids::Allocator;
@@ -30,6 +30,7 @@ pub(crate) struct Inner {
     pub metadata: Metadata,
     pub config: Config,
     pub counters: Counters,
+    pub quorum_waits: RefCell<Durations>,
     pub signals: Signals,
     bookies: Rc<dyn Bookies>,
     /// When each bookie last failed.
@@ -66,6 +67,7 @@ impl Ledgers {
             metadata,
             config,
             counters: Counters::default(),
+            quorum_waits: RefCell::default(),
             signals: Signals::default(),
             bookies,
             failures: RefCell::default(),
@@ -117,6 +119,11 @@ impl Ledgers {
 
     pub fn counters(&self) -> &Counters {
         &self.0.counters
+    }
+
+    /// For each entry of this shard's writers, the time from sending it to its ack quorum.
+    pub fn quorum_waits(&self) -> Durations {
+        self.0.quorum_waits.borrow().clone()
     }
 
     /// An id that nobody has had before, greater than `above`.

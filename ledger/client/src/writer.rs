@@ -3,11 +3,13 @@
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_bookie::{AddClass, Entry, EntryId, Fact, LedgerId};
 use geminga_coord::{Revision, Txn};
-use geminga_shard::{touch, witness};
+use geminga_shard::time::{self, Instant};
+use geminga_shard::{touch, waits, witness};
 
 use crate::record::{LedgerRecord, State};
 use crate::replicas::Replicas;
@@ -19,8 +21,14 @@ pub struct Writer {
     id: LedgerId,
     replicas: Replicas,
     confirmed: Extent,
-    /// The totals through each entry that is sent and not confirmed. The caller bounds these.
-    in_flight: VecDeque<Totals>,
+    /// Each entry that is sent and not confirmed. The caller bounds these.
+    in_flight: VecDeque<Sent>,
+}
+
+struct Sent {
+    /// Through this entry.
+    totals: Totals,
+    at: Instant,
 }
 
 impl Writer {
@@ -47,7 +55,7 @@ impl Writer {
     pub fn sent(&self) -> Extent {
         Extent {
             entries: self.confirmed.entries + self.in_flight.len() as u64,
-            totals: *self.in_flight.back().unwrap_or(&self.confirmed.totals),
+            totals: (self.in_flight.back()).map_or(self.confirmed.totals, |last| last.totals),
         }
     }
 
@@ -86,7 +94,8 @@ impl Writer {
         let entry = Entry::new(fields, payload);
         witness(|| Fact::Sent(entry.header));
         // Counted even if sending fails, since some members may have taken it.
-        self.in_flight.push_back(totals);
+        let at = time::recent();
+        self.in_flight.push_back(Sent { totals, at });
         touch(self.in_flight.as_slices().0);
         self.replicas.send(&entry)?;
         Ok(entry)
@@ -94,11 +103,25 @@ impl Writer {
 
     /// Ready whenever more entries are confirmed than it last reported.
     pub fn poll_confirmed(&mut self, cx: &mut Context<'_>) -> Poll<Result<Extent, LedgerError>> {
+        self.poll_timed(cx, |_, _| {})
+    }
+
+    /// The same, and tells `note` in order how long the new entries took, and how many took that.
+    pub fn poll_timed(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut note: impl FnMut(Duration, u64),
+    ) -> Poll<Result<Extent, LedgerError>> {
         let entries = ready!(self.replicas.poll_confirmed(cx))?;
         let newly = (entries - self.confirmed.entries) as usize;
-        let totals = self.in_flight[newly - 1];
+        let totals = self.in_flight[newly - 1].totals;
         touch(self.in_flight.as_slices().0);
-        self.in_flight.drain(..newly);
+        let mut quorum_waits = self.replicas.ledgers.0.quorum_waits.borrow_mut();
+        let sent = self.in_flight.drain(..newly).map(|sent| sent.at);
+        for (wait, entries) in waits(sent, time::recent()) {
+            quorum_waits.record(wait, entries);
+            note(wait, entries);
+        }
         self.confirmed = Extent { entries, totals };
         witness(|| Fact::Confirmed(self.id, entries));
         Poll::Ready(Ok(self.confirmed))

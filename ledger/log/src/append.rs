@@ -33,13 +33,16 @@ struct OpenLedger {
     opened: Instant,
     /// It takes no more entries, and closes once those that it has are confirmed.
     sealed: bool,
+    /// How long its first entries had waited for it, until they are confirmed.
+    delays: VecDeque<Duration>,
 }
 
 pub(crate) struct Appender {
     /// The offset of the next append.
     next: u64,
-    /// Appends that wait for a ledger. The caller bounds them, as part of its bytes in flight.
-    queued: VecDeque<Append>,
+    /// Appends that wait for a ledger, and since when. The caller bounds them, as part of its bytes
+    /// in flight.
+    queued: VecDeque<(Append, Instant)>,
     open: Option<OpenLedger>,
     driven: bool,
 }
@@ -93,7 +96,19 @@ impl OpenLedger {
     /// Publishes confirmations. Ready once the ledger should be closed.
     fn poll_finished(&mut self, log: &Shared, cx: &mut Context<'_>) -> Poll<()> {
         touch(log);
-        while let Poll::Ready(confirmed) = self.writer.poll_confirmed(cx) {
+        let mut note = |took, mut entries| {
+            while entries > 0
+                && let Some(delay) = self.delays.pop_front()
+            {
+                log.meter.note_writes(delay + took, 1);
+                entries -= 1;
+                if self.delays.is_empty() {
+                    self.delays.shrink_to_fit();
+                }
+            }
+            log.meter.note_writes(took, entries);
+        };
+        while let Poll::Ready(confirmed) = self.writer.poll_timed(cx, &mut note) {
             let Ok(extent) = confirmed.map_err(|error| log.fail(&error.into())) else {
                 return Poll::Ready(());
             };
@@ -125,6 +140,7 @@ impl Log {
         if self.is_volatile() {
             return Ok(volatile::append(log, payload, messages, time_ms));
         }
+        log.meter.note_append(payload.len());
         let append = Append {
             payload,
             messages,
@@ -135,7 +151,7 @@ impl Log {
             Some(open) if !open.sealed => open
                 .send(log, append)
                 .inspect_err(|error| log.fail(error))?,
-            _ => appender.queued.push_back(append),
+            _ => appender.queued.push_back((append, time::recent())),
         }
         if !appender.driven {
             appender.driven = true;
@@ -185,8 +201,9 @@ fn install(log: &Shared, mut open: OpenLedger) {
     let mut appender = log.appender.borrow_mut();
     while !open.sealed
         && log.check_failure().is_ok()
-        && let Some(append) = appender.queued.pop_front()
+        && let Some((append, since)) = appender.queued.pop_front()
     {
+        open.delays.push_back(time::recent() - since);
         if let Err(error) = open.send(log, append) {
             log.fail(&error);
         }
@@ -248,5 +265,6 @@ async fn roll(
         start: head.end,
         opened: time::now(),
         sealed: false,
+        delays: VecDeque::new(),
     }))
 }

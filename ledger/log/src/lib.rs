@@ -23,6 +23,7 @@ mod read;
 mod records_generated;
 mod report;
 mod trim;
+mod usage;
 mod volatile;
 mod waste;
 
@@ -38,6 +39,7 @@ pub use logs::{Logs, Resting};
 pub use notes::{NOTE_BYTES_MAX, NOTES_PER_WRITE_MAX};
 pub use read::LogReader;
 pub use report::{LedgerReport, Report};
+pub use usage::{Usage, WRITE_MICROS};
 
 /// Of every record in `records.fbs`.
 const FORMAT_VERSION: u16 = 1;

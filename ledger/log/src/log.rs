@@ -19,6 +19,7 @@ use crate::load::Contents;
 use crate::logs::{Opened, Shard};
 use crate::notes::Notes;
 use crate::read::Tail;
+use crate::usage::Meter;
 use crate::{Entry, Keep, LedgerId, LogError, Offset, Position, Quorum, Retention, trim, volatile};
 
 /// Must be [closed](Log::close), also after an error, for its tasks to end.
@@ -65,6 +66,7 @@ pub(crate) struct Shared {
     pub chain: RefCell<Chain>,
     pub appender: RefCell<Appender>,
     pub tail: Rc<Tail>,
+    pub meter: Meter,
     pub cursors: Cursors,
     pub notes: RefCell<Notes>,
     pub annexes: RefCell<BTreeSet<String>>,
@@ -103,6 +105,7 @@ impl Shared {
             appender: RefCell::new(Appender::new(contents.chain.end.offset)),
             end_at_opening: contents.chain.end.offset,
             chain: RefCell::new(contents.chain),
+            meter: Meter::new(),
             cursors: contents.cursors,
             notes: RefCell::new(contents.notes),
             annexes: RefCell::new(contents.annexes),
@@ -340,6 +343,29 @@ impl Log {
             return Ok(end.saturating_sub(header.bytes_total) + u64::from(header.length));
         }
         Ok(self.stored_bytes())
+    }
+
+    /// The same with no read. Unless the entry is cached, its ledger's are taken to be of one size.
+    pub fn estimated_bytes_from(&self, offset: Offset) -> u64 {
+        let chain = self.0.chain.borrow();
+        let end = chain.end.totals.bytes;
+        let index = match chain.index_of(offset.0) {
+            _ if offset >= self.end() => return 0,
+            Some(index) if offset > self.start() => index,
+            _ => return self.stored_bytes(),
+        };
+        if let Some(Entry { header, .. }) = self.0.tail.get(offset.0) {
+            return end.saturating_sub(header.bytes_total) + u64::from(header.length);
+        }
+        let (first, next) = (chain.start_of(index), chain.start_of(index + 1));
+        let part = u128::from(bytes_between(first, next)) * u128::from(next.offset - offset.0);
+        (part / u128::from(next.offset - first.offset)) as u64 + bytes_between(next, chain.end)
+    }
+
+    /// How many copies its next ledger will keep of each entry.
+    pub fn copies(&self) -> u8 {
+        let (_, write, _) = self.0.quorum.get().sizes();
+        if self.is_volatile() { 0 } else { write }
     }
 
     /// Waits for the appends and acks made so far, closes the ledgers, folds small cursors into the

@@ -141,6 +141,11 @@ impl Logs {
         self.0.ledgers.bookie_count()
     }
 
+    /// The payloads in the tail cache.
+    pub fn cached_bytes(&self) -> usize {
+        self.0.cache.bytes()
+    }
+
     /// Evicts from the tail cache until at most half of the pool's budget is in use.
     pub fn shed_cache(&self) {
         self.0.cache.shed();

@@ -56,6 +56,7 @@ impl Log {
         let (log, shard) = (&self.0, &self.0.shard);
         log.check_open()?;
         log.tail.tidy();
+        log.meter.tick();
         // On a quiet log nothing else would clear away the wakers of readers that have gone.
         if log.reader_left.take() {
             log.extended.notify_all();

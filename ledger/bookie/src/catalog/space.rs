@@ -175,14 +175,15 @@ impl Catalog {
     /// Tends the reserves, decides whether the disk is full, and returns the free space.
     pub(super) async fn measure(&self) -> Result<u64, StorageError> {
         let mut free = u64::MAX;
-        for volume in &self.volumes {
-            free = free.min(volume.tend().await?);
+        for (volume, room) in self.volumes.iter().zip(&self.site.rooms) {
+            let free_here = volume.tend().await?;
+            let usable = free_here.saturating_sub(self.site.sizes.reserve_bytes);
+            room.free_bytes.store(usable, Ordering::Relaxed);
+            free = free.min(free_here);
         }
         let (sizes, was_full) = (&self.site.sizes, self.site.full.get());
         let cursors_need = sizes.reserve_bytes / 2 + block::bytes_of(sizes.scarce_segment_blocks);
         self.site.exhausted.set(free < cursors_need);
-        let usable = free.saturating_sub(sizes.reserve_bytes);
-        self.site.free_bytes.store(usable, Ordering::Relaxed);
         // One more segment must fit. The margin keeps the answer from flickering.
         let margin = u64::from(was_full) * sizes.segment_bytes() / 2;
         let full = free < sizes.roomy_bytes + sizes.segment_bytes() + margin;

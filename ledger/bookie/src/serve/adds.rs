@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use geminga_shard::{planted, spawn, time, touch, witness};
 
@@ -102,6 +103,12 @@ impl AddStream {
     /// An entry that is already stored is confirmed once that copy is durable, if its bytes are
     /// the same.
     pub fn add(&self, entry: &Entry) -> Result<(), AddError> {
+        let refused = |_: &_| self.core.adds.borrow_mut().failed.record(Duration::ZERO, 1);
+        self.accept(entry).inspect_err(refused)
+    }
+
+    #[inline]
+    fn accept(&self, entry: &Entry) -> Result<(), AddError> {
         let (stream, id) = (&self.stream, Some(entry.header.entry));
         touch(self);
         touch(&**stream);
@@ -219,7 +226,7 @@ impl Core {
         if let Some(local) = stream.local_bytes.get() {
             local.update(|bytes| bytes + entry.stored_bytes());
         }
-        self.enqueue(Queued::Add(entry, stream.clone()));
+        self.enqueue(Queued::Add(entry, stream.clone(), time::recent()));
     }
 
     async fn check_repeats(self: Rc<Self>, stream: Rc<Stream>) {

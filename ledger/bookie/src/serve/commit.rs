@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::channel::oneshot;
 use geminga_journal::{BatchBuilder, Event, Record, StorageError};
-use geminga_shard::prefetch;
 use geminga_shard::time::{self, Instant, Sleep};
+use geminga_shard::{Durations, prefetch, waits};
 
 use super::adds::Stream;
 use super::ledgers::Ledger;
@@ -20,7 +20,8 @@ use crate::site::FileId;
 use crate::{AddError, Entry};
 
 pub(super) enum Queued {
-    Add(Entry, Rc<Stream>),
+    /// With when it was accepted.
+    Add(Entry, Rc<Stream>, Instant),
     Note(Box<Note>),
 }
 
@@ -36,14 +37,14 @@ pub(super) struct Note {
 impl Queued {
     pub fn need(&self) -> Need {
         match self {
-            Self::Add(_, stream) => stream.need,
+            Self::Add(_, stream, _) => stream.need,
             Self::Note(note) => note.need,
         }
     }
 
     fn ledger(&self) -> &Ledger {
         match self {
-            Self::Add(_, stream) => &stream.ledger,
+            Self::Add(_, stream, _) => &stream.ledger,
             Self::Note(note) => &note.ledger,
         }
     }
@@ -51,24 +52,32 @@ impl Queued {
     #[inline]
     fn settle(self, outcome: Result<(), AddError>) {
         self.ledger().unsettled.update(|count| count - 1);
-        if let Self::Add(entry, stream) = &self
+        if let Self::Add(entry, stream, _) = &self
             && let Some(local) = stream.local_bytes.get()
         {
             local.update(|bytes| bytes - entry.stored_bytes());
         }
         match (self, outcome) {
-            (Self::Add(entry, stream), Ok(())) => stream.confirm(&entry.header),
-            (Self::Add(_, stream), Err(error)) => stream.fail(error),
+            (Self::Add(entry, stream, _), Ok(())) => stream.confirm(&entry.header),
+            (Self::Add(_, stream, _), Err(error)) => stream.fail(error),
             (Self::Note(note), outcome) => _ = note.outcome.send(outcome),
         }
     }
+}
+
+fn time_adds(records: &[Queued], now: Instant, durations: &mut Durations) {
+    let accepted = records.iter().filter_map(|record| match record {
+        Queued::Add(.., accepted) => Some(*accepted),
+        Queued::Note(_) => None,
+    });
+    waits(accepted, now).for_each(|(wait, entries)| durations.record(wait, entries));
 }
 
 impl Record for Queued {
     #[inline]
     fn bytes(&self) -> usize {
         match self {
-            Self::Add(entry, _) => ENTRY_PREFIX.len() + entry.stored_bytes(),
+            Self::Add(entry, ..) => ENTRY_PREFIX.len() + entry.stored_bytes(),
             Self::Note(note) => note.encoded.len(),
         }
     }
@@ -76,7 +85,7 @@ impl Record for Queued {
     #[inline]
     fn write(&self, batch: &mut BatchBuilder) {
         match self {
-            Self::Add(entry, _) => {
+            Self::Add(entry, ..) => {
                 batch.put(&ENTRY_PREFIX);
                 batch.put(&entry.header.encode());
                 batch.put(&entry.payload);
@@ -88,7 +97,7 @@ impl Record for Queued {
     #[inline]
     fn group(&self) -> u64 {
         match self {
-            Self::Add(entry, _) => entry.header.ledger.0,
+            Self::Add(entry, ..) => entry.header.ledger.0,
             Self::Note(note) => note.ledger.id.0,
         }
     }
@@ -132,6 +141,7 @@ impl Core {
     }
 
     fn fail_all(&self, records: Vec<Queued>, error: &AddError) {
+        time_adds(&records, time::now(), &mut self.adds.borrow_mut().failed);
         for record in records {
             record.settle(Err(error.clone()));
         }
@@ -207,10 +217,15 @@ impl Core {
                 if records.iter().any(|record| record.need() == Need::Data) {
                     self.headway.note_appends(blocks, now);
                 }
+                let mut adds = self.adds.borrow_mut();
+                time_adds(&records, now, &mut adds.served);
                 for record in records {
                     let bytes = record.framed_bytes() as u32;
                     match &record {
-                        Queued::Add(entry, _) => index.note_entry(offset, bytes, &entry.header),
+                        Queued::Add(entry, ..) => {
+                            index.note_entry(offset, bytes, &entry.header);
+                            adds.bytes += u64::from(entry.header.length);
+                        }
                         Queued::Note(note) => index.note(offset, bytes, &note.item),
                     }
                     offset += bytes;

@@ -12,6 +12,7 @@ mod ledgers;
 mod limbo;
 mod mover;
 mod read;
+mod reading;
 mod repair;
 mod seal;
 mod supply;
@@ -35,6 +36,7 @@ use self::headway::Headway;
 use self::ledgers::Ledgers;
 pub use self::limbo::Limbo;
 pub use self::read::Answer;
+pub use self::reading::{Reading, Requests, Space};
 use self::seal::Holdings;
 use self::supply::Supply;
 use crate::catalog::CatalogHandle;
@@ -80,6 +82,8 @@ struct Core {
     supply: Supply,
     files: Files,
     headway: Headway,
+    adds: RefCell<Requests>,
+    reads: RefCell<Requests>,
     /// Ledgers with an entry that could not be read, for repair.
     damaged: RefCell<BTreeSet<LedgerId>>,
     /// What this shard's own writers have queued, and is not yet settled.
@@ -118,6 +122,8 @@ impl Bookie {
             supply: Supply::new(),
             files: Files::new(&site),
             headway: Headway::new(&site.config),
+            adds: RefCell::default(),
+            reads: RefCell::default(),
             damaged: RefCell::default(),
             local_bytes: Rc::default(),
             pool: BufferPool::new(Budget::new(8 * site.sizes.memory_unit_bytes)),
@@ -162,7 +168,9 @@ impl Bookie {
     /// What the whole process's storage can still take before it reaches the reserve. It costs no
     /// I/O, and is measured four times a second.
     pub fn free_bytes(&self) -> u64 {
-        self.0.site.free_bytes.load(Ordering::Relaxed)
+        let rooms = self.0.site.rooms.iter();
+        let free = rooms.map(|room| room.free_bytes.load(Ordering::Relaxed));
+        free.min().unwrap_or(0)
     }
 
     /// Begins a run of adds to a ledger. One that is new to this bookie costs a journal write.
@@ -203,6 +211,7 @@ impl Bookie {
         if in_limbo {
             answer = limbo::without_denials(answer);
         }
+        (self.0.reads.borrow_mut()).note_read(&answer, began.elapsed());
         match &answer {
             Answer::Found(run) => {
                 (run.iter()).for_each(|entry| witness(|| Fact::Holds(self.id(), entry.header)));

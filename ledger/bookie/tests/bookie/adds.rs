@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use geminga_bookie::{AddClass, AddError, Answer, EntryId};
+use geminga_bookie::{AddClass, AddError, Answer, EntryId, Requests};
 use geminga_shard::sim::Op;
 
 use crate::machine::*;
@@ -52,6 +52,26 @@ fn entries_of_any_size_are_stored_even_those_larger_than_a_segment() {
         for (number, bytes) in (1..).zip(sizes) {
             node.check(&[ledger(number)], 0..3, bytes).await;
         }
+    });
+}
+
+#[test]
+fn refused_and_lost_adds_and_fruitless_reads_count_as_failed() {
+    scenario(async |machine| {
+        let (node, id) = (machine.start().await, ledger(1));
+        let stream = node.open(id, AddClass::Data).await.unwrap();
+        stream.add(&entry(id, 0, 10)).unwrap();
+        confirmed(&stream, 0).await.unwrap();
+        assert_eq!(node.read_one(id, 1).await, Answer::Absent);
+        stream.add(&entry(id, 0, 10)).unwrap_err();
+        machine.disk.fail_when(|op, _| op == Op::SyncedWrite);
+        stream.add(&entry(id, 1, 10)).unwrap();
+        confirmed(&stream, 1).await.unwrap_err();
+
+        let reading = node.bookie(id).reading();
+        let counts = |of: &Requests| (of.served.count(), of.failed.count(), of.bytes);
+        assert_eq!(counts(&reading.adds), (1, 2, 10));
+        assert_eq!(counts(&reading.reads), (0, 1, 0));
     });
 }
 

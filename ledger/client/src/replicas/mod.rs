@@ -31,7 +31,7 @@ const SKIPS_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Replicas {
     opened: time::Instant,
-    ledgers: Ledgers,
+    pub ledgers: Ledgers,
     ledger: LedgerId,
     class: AddClass,
     record: LedgerRecord,

@@ -56,6 +56,10 @@ impl Cache {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
     pub fn shed(&self) {
         while self.budget.used().max(self.bytes.get()) > self.budget.limit() / 2 {
             let Some((_, oldest)) = self.runs.borrow_mut().pop_first() else {

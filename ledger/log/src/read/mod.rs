@@ -60,13 +60,16 @@ impl LogReader {
         touch(&*self.window);
         if let Some(entry) = self.log.tail.get(self.next) {
             self.window.clear();
+            self.log.meter.note_read(true);
             return Poll::Ready(Ok(entry));
         }
         if self.next >= self.log.end() {
             self.window.clear();
         }
         ready!(self.log.poll_end(cx, self.next))?;
-        self.window.poll_entry(&self.log, self.next, cx)
+        let entry = ready!(self.window.poll_entry(&self.log, self.next, cx))?;
+        self.log.meter.note_read(false);
+        Poll::Ready(Ok(entry))
     }
 
     /// Moves past the entry that was peeked at.

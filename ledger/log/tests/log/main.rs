@@ -10,4 +10,5 @@ mod resets;
 mod retention;
 mod simulation;
 mod trimming;
+mod usage;
 mod volatile;
