@@ -73,7 +73,11 @@ async fn list(State((roster, quorum)): Bookies) -> Result<Json<Value>, ApiError>
     })))
 }
 
-fn state_of(standing: &Standing) -> &'static str {
+#[rustfmt::skip]
+pub(crate) const STATES: [&str; 7] = ["writable", "full", "read-only", "leaving", "limbo", "down", "lost"];
+
+/// One of [`STATES`].
+pub(crate) fn state_of(standing: &Standing) -> &'static str {
     match (standing.duty, &standing.advert) {
         (Duty::Lost, _) => "lost",
         (_, None) => "down",

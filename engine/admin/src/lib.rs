@@ -30,6 +30,7 @@ use axum::{Extension, Router};
 use geminga_auth::Authenticator;
 use geminga_broker::BrokerHandle;
 use geminga_ledger_client::{Quorum, Roster};
+use geminga_shard::PerShard;
 
 use crate::access::{Brokers, Gate, Routes, Who};
 use crate::error::ApiError;
@@ -44,14 +45,18 @@ pub struct Services {
     pub broker: Option<BrokerHandle>,
     /// In a cluster: its bookies, and its default quorum.
     pub bookies: Option<(Roster, Quorum)>,
+    pub metrics: Box<metrics::Sources>,
 }
 
 impl Services {
-    pub fn standalone(
-        broker: BrokerHandle,
-        _probes: geminga_shard::PerShard<metrics::Probe>,
-    ) -> Self {
+    pub fn standalone(broker: BrokerHandle, probes: PerShard<metrics::Probe>) -> Self {
         Self {
+            metrics: Box::new(metrics::Sources {
+                cluster_name: broker.identity().cluster_name.clone(),
+                roles: "standalone".to_owned(),
+                probes,
+                peer_pools: Vec::new(),
+            }),
             broker: Some(broker),
             bookies: None,
         }
@@ -69,9 +74,10 @@ struct Api {
 fn routes(
     services: Services,
     authenticator: Option<Authenticator>,
-    _metrics: metrics::Config,
+    metrics: metrics::Config,
     http_port: u16,
 ) -> Router {
+    let scrapes = metrics::Scrapes::new(&services, metrics);
     let api = services.broker.map(|broker| Api {
         brokers: Arc::new(Brokers::new(broker.clone())),
         broker,
@@ -90,6 +96,7 @@ fn routes(
             Some(state) => bookies::routes().into_router(state),
             None => bookies::routes_when_standalone().into_router(()),
         })
+        .merge(metrics::routes().into_router(scrapes))
         .merge(node_routes().into_router(()))
         .method_not_allowed_fallback(unsupported)
         .layer(DefaultBodyLimit::max(extract::BODY_BYTES_MAX))
@@ -102,6 +109,7 @@ pub fn paths() -> Vec<String> {
     [
         broker.into_paths(),
         bookies.into_paths(),
+        metrics::routes().into_paths(),
         node_routes().into_paths(),
     ]
     .concat()

@@ -3,6 +3,8 @@
 mod internal;
 mod shard;
 mod subscription;
+pub mod survey;
+mod tally;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,6 +19,7 @@ pub use self::internal::{EntryRef, InternalStats};
 pub(crate) use self::shard::Counters;
 pub use self::shard::ShardStats;
 pub(crate) use self::subscription::*;
+pub use self::tally::{Counts, NamespaceCounts};
 use crate::BrokerError;
 use crate::outbox::Client;
 
@@ -67,6 +70,9 @@ impl Meter {
     /// Messages and bytes a second.
     pub fn rates(&self) -> (f64, f64) {
         let ([(since, then), _], total) = (self.marks.get(), self.total.get());
+        if total.messages == then.messages {
+            return (0.0, 0.0);
+        }
         let seconds = since.elapsed().as_secs_f64().max(1.0);
         let per_second = |count: u64| count as f64 / seconds;
         (

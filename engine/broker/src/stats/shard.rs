@@ -5,6 +5,7 @@ use std::cell::Cell;
 use futures::future::try_join_all;
 use serde::Serialize;
 
+use super::tally::Unclaimed;
 use crate::broker::Broker;
 use crate::{BrokerError, BrokerHandle};
 
@@ -14,6 +15,7 @@ pub(crate) struct Counters {
     pub entries_out: Cell<u64>,
     pub relayed_commands: Cell<u64>,
     pub relayed_bytes: Cell<u64>,
+    pub namespaces: Unclaimed,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -33,7 +35,7 @@ pub struct ShardStats {
 }
 
 impl ShardStats {
-    fn of(broker: &Broker) -> Self {
+    pub(super) fn of(broker: &Broker) -> Self {
         let counters = &broker.topics.shared.counters;
         Self {
             shard: broker.shard.0,

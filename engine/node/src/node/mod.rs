@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::channel::oneshot;
 use futures::future::join_all;
+use geminga_admin::metrics::{Probe, Sources};
 use geminga_bookie::{BookieId, BookieSeed, OpenError, Redundancy, Storage};
 use geminga_broker::BrokerHandle;
 use geminga_coord::{Metadata, MetadataError, Session, served};
@@ -80,6 +81,7 @@ struct Site {
     session: Session,
     roster: Roster,
     keepers: PerShard<Keeper>,
+    probes: PerShard<Probe>,
     /// For each shard, what other nodes send to it and read from it.
     peer_pools: Vec<BufferPool>,
     throttle: Throttle,
@@ -117,6 +119,7 @@ pub async fn start(shards: Shards, options: Options, store: Store) -> Result<Nod
         session: Session::new(metadata.clone(), options.lease),
         roster: Roster::new(metadata.clone()),
         keepers: PerShard::new(shards.clone()),
+        probes: PerShard::new(shards.clone()),
         throttle: Throttle::new(&options.repair),
         failure: Failure::default(),
         leaving: Stop::new(),
@@ -275,9 +278,17 @@ impl Site {
 impl Node {
     /// What its HTTP port serves.
     pub fn services(&self) -> geminga_admin::Services {
+        let Site { options, .. } = &self.site;
+        let peer_pools = self.peer_address.map(|_| self.site.peer_pools.clone());
         geminga_admin::Services {
             broker: self.broker.clone(),
-            bookies: Some((self.roster.clone(), self.site.options.ledgers.quorum)),
+            bookies: Some((self.roster.clone(), options.ledgers.quorum)),
+            metrics: Box::new(Sources {
+                cluster_name: options.base.cluster_name.clone(),
+                roles: options.roles.into(),
+                probes: self.site.probes.clone(),
+                peer_pools: peer_pools.unwrap_or_default(),
+            }),
         }
     }
 

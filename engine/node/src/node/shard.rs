@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use futures::channel::oneshot;
+use geminga_admin::metrics::Probe;
 use geminga_bookie::BookieSeed;
 use geminga_broker::{BrokerSeed, Resources};
 use geminga_ledger_client::repair::Keeper;
@@ -57,6 +58,7 @@ impl Site {
             ..options.ledgers
         };
         let ledgers = Ledgers::with_bookies(self.metadata.clone(), bookies, config, id, count);
+        let _probe = (self.probes).install(id, Probe::new(&ledgers, bookie.as_ref(), &pool));
         let _keeper = bookie.clone().map(|bookie| {
             let keeper = Keeper::new(bookie, ledgers.clone(), pool.clone(), self.throttle.clone());
             self.keepers.install(id, keeper)

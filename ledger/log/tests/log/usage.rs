@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use geminga_coord::simulated::Simulated;
+use geminga_coord::simulated::{Faults, Simulated};
 use geminga_log::{Config, Log, Offset, Usage};
 use geminga_shard::{sim, time};
 
@@ -42,7 +42,10 @@ fn the_wait_for_a_ledger_counts_in_the_write_and_not_in_the_quorum() {
         let store = Simulated::new();
         let node = Node::boot(store.metadata(), Config::default()).await;
         let log = node.open("a").await;
-        store.go_down(Duration::from_millis(1500));
+        store.set_faults(Faults {
+            latency_max: Duration::from_secs(10),
+            ..Faults::default()
+        });
         append(&log, 0..4).await;
         append(&log, 4..10).await;
         let by_time = log.usage().writes_by_time;
