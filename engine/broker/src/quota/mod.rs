@@ -1,1 +1,5 @@
 //! Rates and quotas.
+
+mod stats;
+
+pub use self::stats::{SubscriptionQuotaStats, TopicQuotaStats};
