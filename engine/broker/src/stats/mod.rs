@@ -221,6 +221,8 @@ pub struct TopicStats {
     pub(crate) topic_epoch: Option<u64>,
     pub(crate) topic_creation_time_stamp: u64,
     pub(crate) last_publish_timestamp: u64,
+    #[serde(flatten)]
+    pub(crate) quotas: crate::quota::TopicQuotaStats,
 }
 
 impl TopicStats {
@@ -242,6 +244,7 @@ impl TopicStats {
     fn add(&mut self, other: &Self) {
         self.inflow.add(&other.inflow);
         self.outflow.add(&other.outflow);
+        self.quotas.add(&other.quotas);
         self.storage_size += other.storage_size;
         self.backlog_size += other.backlog_size;
         self.waiting_publishers += other.waiting_publishers;

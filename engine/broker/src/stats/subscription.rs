@@ -108,6 +108,8 @@ pub(crate) struct SubscriptionStats {
     pub consumers_after_mark_delete_position: BTreeMap<String, String>,
     #[serde(flatten)]
     pub activity: ActivityStats,
+    #[serde(flatten)]
+    pub quotas: crate::quota::SubscriptionQuotaStats,
     pub consumers: Vec<ConsumerStats>,
 }
 
@@ -125,6 +127,7 @@ impl SubscriptionStats {
         self.last_expire_timestamp = self.last_expire_timestamp.max(other.last_expire_timestamp);
         self.msg_drop_rate += other.msg_drop_rate;
         self.activity.add(&other.activity);
+        self.quotas.add(&other.quotas);
         self.consumers.extend_from_slice(&other.consumers);
     }
 }

@@ -80,6 +80,7 @@ impl Subscription {
             subscription_properties: state.properties.clone(),
             consumers_after_mark_delete_position: Default::default(),
             activity: self.history.activity.stats(),
+            quotas: Default::default(),
             consumers: (state.consumers.values())
                 .map(|consumer| state.consumer_stats(consumer))
                 .collect(),
