@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tonic::{Code, Status, Streaming};
 
-use super::members::Member;
+use super::member::Member;
 use super::wire::{self, operation::Kind};
 use crate::txn::Write;
 use crate::watch::BACKLOG_MAX;
@@ -134,7 +134,11 @@ pub(super) async fn grant(member: Member, ttl: Duration) -> Result<Lease, Status
 }
 
 pub(super) async fn renew(member: Member, LeaseId(id): LeaseId) -> Result<bool, Status> {
-    let renewing = member.converse("/etcdserverpb.Lease/LeaseKeepAlive", wire::LeaseName { id });
+    let renewing = member.converse(
+        "/etcdserverpb.Lease/LeaseKeepAlive",
+        wire::LeaseName { id },
+        |_| Ok(()),
+    );
     let (term, mut rest): (wire::Term, _) = renewing.await?;
     // Reading to the end closes the stream; dropping it now would reset it.
     rest.message().await?;
@@ -155,14 +159,15 @@ pub(super) async fn watch(member: Member, prefix: String) -> Result<Watch, Statu
         start: start_at(prefix.clone()),
         end: end_of(prefix),
     });
-    let watching = member.converse("/etcdserverpb.Watch/Watch", wire::Watch { begin });
-    let (first, news): (wire::News, _) = watching.await?;
-    if !first.begun || first.ended {
-        return Err(Status::aborted(format!(
+    let accept = |first: &wire::News| match first.begun && !first.ended {
+        true => Ok(()),
+        false => Err(Status::aborted(format!(
             "the watch was refused: {}",
             first.why_ended
-        )));
-    }
+        ))),
+    };
+    let watching = member.converse("/etcdserverpb.Watch/Watch", wire::Watch { begin }, accept);
+    let (_, news) = watching.await?;
     let (sender, mut receiver) = mpsc::channel(BACKLOG_MAX);
     tokio::spawn(async move {
         let (unwanted, forwarding) = (pin!(sender.closed()), pin!(forward(news, &sender)));

@@ -1,22 +1,18 @@
 //! Finding a fit member of the etcd cluster, and giving it up when it fails.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures::stream::{self, FuturesUnordered};
-use futures::{FutureExt, StreamExt, future};
-use geminga_shard::sync::Stop;
-use prost::Message;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
-use tonic::client::Grpc;
-use tonic::codegen::http::uri::{Authority, PathAndQuery};
-use tonic::metadata::MetadataValue;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request, Status, Streaming};
-use tonic_prost::ProstCodec;
+use tonic::codegen::http::uri::Authority;
+use tonic::transport::Endpoint;
+use tonic::{Code, Status};
 
-use super::{StartError, quota, wire};
+use super::member::{self, Member};
+use super::{Config, StartError, quota};
 use crate::MetadataError;
 use crate::metadata::{FAILURE_PAUSE, REMOTE_TIME_OUT};
 
@@ -34,67 +30,6 @@ const HANDICAP: Duration = Duration::from_millis(200);
 /// How long requests that are under way may still take once their member is given up.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
-/// A connection to one member.
-#[derive(Clone)]
-pub(super) struct Member {
-    index: usize,
-    channel: Channel,
-    pub(super) given_up: Stop,
-}
-
-impl Member {
-    pub(super) async fn ask<Q, A>(&self, method: &'static str, question: Q) -> Result<A, Status>
-    where
-        Q: Message + 'static,
-        A: Message + Default + 'static,
-    {
-        let (mut grpc, path) = (self.ready().await?, PathAndQuery::from_static(method));
-        let answer = grpc.unary(demand_leader(question), path, ProstCodec::default());
-        Ok(answer.await?.into_inner())
-    }
-
-    /// Opens a two-way stream with `opening`, and returns the first answer and the rest.
-    pub(super) async fn converse<Q, A>(
-        &self,
-        method: &'static str,
-        opening: Q,
-    ) -> Result<(A, Streaming<A>), Status>
-    where
-        Q: Message + 'static,
-        A: Message + Default + 'static,
-    {
-        let (mut grpc, path) = (self.ready().await?, PathAndQuery::from_static(method));
-        let request = demand_leader(stream::once(future::ready(opening)));
-        let answers = grpc.streaming(request, path, ProstCodec::default());
-        let mut answers: Streaming<A> = answers.await?.into_inner();
-        match answers.message().await? {
-            Some(first) => Ok((first, answers)),
-            None => Err(Status::unavailable("the stream ended with no answer")),
-        }
-    }
-
-    pub(super) async fn status(self) -> Result<wire::MemberStatus, Status> {
-        self.ask("/etcdserverpb.Maintenance/Status", wire::Nothing {})
-            .await
-    }
-
-    async fn ready(&self) -> Result<Grpc<Channel>, Status> {
-        // A page is bounded by the rows that were asked for.
-        let mut grpc = Grpc::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
-        let ready = grpc.ready().await;
-        ready.map_err(|error| Status::unavailable(root_cause(&error)))?;
-        Ok(grpc)
-    }
-}
-
-fn demand_leader<T>(message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request
-        .metadata_mut()
-        .insert("hasleader", MetadataValue::from_static("true"));
-    request
-}
-
 enum Unfit {
     ForNow(String),
     ForGood(String),
@@ -102,6 +37,7 @@ enum Unfit {
 
 pub(super) struct Members {
     endpoints: Vec<(String, Endpoint)>,
+    config: Arc<Config>,
     /// The id of the first cluster that answered.
     cluster: OnceLock<u64>,
     choice: Mutex<Option<Member>>,
@@ -110,16 +46,20 @@ pub(super) struct Members {
 }
 
 impl Members {
-    pub(super) fn new(addresses: &[impl AsRef<str>]) -> Result<Self, StartError> {
+    pub(super) fn new(addresses: &[impl AsRef<str>], config: &Config) -> Result<Self, StartError> {
         if addresses.is_empty() {
             return Err(StartError::NoMember);
         }
+        config.check()?;
+        let scheme = config.ca_file.as_ref().map_or("http", |_| "https");
         let endpoints = addresses.iter().map(AsRef::as_ref).map(|address| {
-            let endpoint = endpoint(address).ok_or_else(|| StartError::Address(address.to_owned()));
+            let endpoint =
+                endpoint(scheme, address).ok_or_else(|| StartError::Address(address.to_owned()));
             endpoint.map(|endpoint| (address.to_owned(), endpoint))
         });
         Ok(Self {
             endpoints: endpoints.collect::<Result<_, _>>()?,
+            config: Arc::new(config.clone()),
             cluster: OnceLock::new(),
             choice: Mutex::new(None),
             complaints: std::sync::Mutex::default(),
@@ -145,10 +85,10 @@ impl Members {
             },
             _ = timeout(limit, abandoned) => Status::deadline_exceeded(SILENT),
         };
-        let mut reason = self.blame(member.index, status.message());
+        let mut reason = self.blame(member.index, &member::reason(&status));
         match status.code() {
             Code::InvalidArgument => return Err(MetadataError::Invalid(reason)),
-            Code::PermissionDenied | Code::Unauthenticated | Code::DataLoss => {
+            Code::PermissionDenied | Code::DataLoss => {
                 return Err(MetadataError::Failed(reason));
             }
             // The cluster is full or busy, and every member would say so.
@@ -205,14 +145,17 @@ impl Members {
     }
 
     async fn greet(&self, index: usize) -> Result<Member, Unfit> {
-        let connected = self.endpoints[index].1.connect().await;
-        let member = Member {
-            index,
-            channel: connected.map_err(|error| Unfit::ForNow(root_cause(&error)))?,
-            given_up: Stop::new(),
+        let unfit = |status: Status| match status.code() {
+            // Later, a password may be in the middle of its change.
+            Code::Unauthenticated | Code::PermissionDenied if self.cluster.get().is_none() => {
+                Unfit::ForGood(member::reason(&status))
+            }
+            _ => Unfit::ForNow(member::reason(&status)),
         };
-        let status = member.clone().status().await;
-        let status = status.map_err(|status| Unfit::ForNow(status.message().to_owned()))?;
+        let endpoint = self.endpoints[index].1.clone();
+        let connecting = Member::connect(index, endpoint, self.config.clone());
+        let member = connecting.await.map_err(unfit)?;
+        let status = member.clone().status().await.map_err(unfit)?;
         if !is_recent(&status.version) {
             let [major, minor, patch] = OLDEST;
             return Err(Unfit::ForGood(format!(
@@ -240,13 +183,13 @@ impl Members {
     }
 }
 
-fn endpoint(address: &str) -> Option<Endpoint> {
+fn endpoint(scheme: &str, address: &str) -> Option<Endpoint> {
     let authority: Authority = address.parse().ok()?;
     authority.port_u16()?;
     if authority.host().is_empty() || address.contains('@') {
         return None;
     }
-    Endpoint::from_shared(format!("http://{address}")).ok()
+    Endpoint::from_shared(format!("{scheme}://{address}")).ok()
 }
 
 /// A pre-release comes before the release of its number.
@@ -254,14 +197,6 @@ fn is_recent(version: &str) -> bool {
     let release = version.split('-').next().unwrap_or_default();
     let numbers: Result<Vec<u64>, _> = release.split('.').map(str::parse).collect();
     numbers.is_ok_and(|numbers| (&numbers[..], release == version) >= (&OLDEST[..], true))
-}
-
-/// tonic's own message is only "transport error".
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(cause) = error.source() {
-        error = cause;
-    }
-    error.to_string()
 }
 
 #[cfg(test)]
@@ -281,7 +216,7 @@ mod tests {
     #[test]
     fn an_address_is_a_host_and_a_port() {
         for address in ["localhost:2379", "127.0.0.1:1", "[::1]:2379"] {
-            assert!(endpoint(address).is_some(), "{address}");
+            assert!(endpoint("http", address).is_some(), "{address}");
         }
         for address in [
             "",
@@ -293,7 +228,7 @@ mod tests {
             "me@a:1",
             "a b:1",
         ] {
-            assert!(endpoint(address).is_none(), "{address}");
+            assert!(endpoint("http", address).is_none(), "{address}");
         }
     }
 }

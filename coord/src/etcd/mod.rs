@@ -1,11 +1,13 @@
-//! etcd 3.6.9 or later as the store, over gRPC without TLS or passwords.
+//! etcd 3.6.9 or later as the store, over gRPC.
 //!
 //! The client has a tokio thread to itself, so that no other work can delay a renewal. It talks to
-//! one member at a time and sends each request once: a failure goes to the caller, and makes the
+//! one member at a time and sends each request once, unless its token is refused: a failure goes to the caller, and makes the
 //! next request look for a member again. Every request demands a leader, so a member that is cut
 //! off refuses it, and ends its watches, instead of hanging.
 
+mod access;
 mod calls;
+mod member;
 mod members;
 mod quota;
 
@@ -24,7 +26,9 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use self::members::{Member, Members};
+pub use self::access::Config;
+use self::member::Member;
+use self::members::Members;
 use crate::metadata::REMOTE_TIME_OUT;
 use crate::{
     Answer, Lease, LeaseId, Metadata, MetadataError, Outcome, Store, Txn, Versioned, Watch,
@@ -46,19 +50,18 @@ pub enum StartError {
     NoMember,
     #[error("{0:?} is not the HOST:PORT of an etcd member")]
     Address(String),
+    #[error("etcd.{0}")]
+    Config(&'static str),
+    #[error(transparent)]
+    File(#[from] geminga_netproto::tls::FileError),
     #[error("the etcd client's thread did not start: {0}")]
     Thread(#[from] std::io::Error),
 }
 
-/// The `[etcd]` table of the configuration.
-#[derive(Clone, Debug, Default, serde::Deserialize, serde::Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {}
-
 impl Etcd {
     /// Each of `addresses` is the `HOST:PORT` of a member of one cluster. None need be up yet.
-    pub fn start(addresses: &[impl AsRef<str>], _config: &Config) -> Result<Self, StartError> {
-        let members = Arc::new(Members::new(addresses)?);
+    pub fn start(addresses: &[impl AsRef<str>], config: &Config) -> Result<Self, StartError> {
+        let members = Arc::new(Members::new(addresses, config)?);
         let runtime = Builder::new_current_thread().enable_all().build()?;
         runtime.spawn(quota::warn_when_near(members.clone()));
         let metadata = Metadata::new(Arc::new(Client {

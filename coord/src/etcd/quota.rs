@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::members::{Member, Members};
+use super::member::Member;
+use super::members::Members;
 use super::wire::MemberStatus;
 use crate::metadata::REMOTE_TIME_OUT;
 

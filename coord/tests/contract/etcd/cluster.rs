@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
@@ -13,7 +13,8 @@ use tempfile::TempDir;
 
 pub struct Cluster {
     program: PathBuf,
-    flags: &'static [&'static str],
+    flags: Vec<String>,
+    scheme: &'static str,
     dir: TempDir,
     pub clients: Vec<String>,
     peers: Vec<String>,
@@ -21,7 +22,13 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start(program: &str, size: usize, flags: &'static [&'static str]) -> Self {
+    pub fn start(program: &str, size: usize, flags: &[&str]) -> Self {
+        let mut cluster = Self::plan(program, size, flags);
+        cluster.start_all();
+        cluster
+    }
+
+    pub fn plan(program: &str, size: usize, flags: &[&str]) -> Self {
         let built = std::env::var_os("GEMINGA_TEST_ETCD_DIR").expect("run this through tests/etcd");
         // On 127.0.0.1 an outgoing connection could take a port between its choice and its use.
         let [a, b, ..] = geminga_shard::random::u64().to_le_bytes();
@@ -30,16 +37,31 @@ impl Cluster {
         let free: Vec<_> = (0..2 * size).map(bind).collect();
         let address = |listener: TcpListener| listener.local_addr().unwrap().to_string();
         let mut clients: Vec<_> = free.into_iter().map(address).collect();
-        let mut cluster = Self {
+        Self {
             program: PathBuf::from(built).join(program),
-            flags,
+            flags: flags.iter().map(ToString::to_string).collect(),
+            scheme: "http",
             dir: TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
             peers: clients.split_off(size),
             clients,
             processes: Vec::new(),
-        };
-        cluster.processes = (0..size).map(|member| cluster.spawn(member)).collect();
-        cluster
+        }
+    }
+
+    pub fn start_all(&mut self) {
+        self.processes = (0..self.peers.len()).map(|it| self.spawn(it)).collect();
+    }
+
+    /// From each member's next start, with `ca.pem`, `server.pem` and `server.key` of `files`.
+    pub fn demand_tls(&mut self, files: &Path) {
+        let files = files.display();
+        self.scheme = "https";
+        self.flags.extend([
+            "--client-cert-auth".into(),
+            format!("--trusted-ca-file={files}/ca.pem"),
+            format!("--cert-file={files}/server.pem"),
+            format!("--key-file={files}/server.key"),
+        ]);
     }
 
     fn spawn(&self, member: usize) -> Child {
@@ -50,13 +72,16 @@ impl Cluster {
             .current_dir(self.dir.path())
             .env_clear()
             .arg(format!("--name=m{member}"))
-            .arg(format!("--listen-client-urls=http://{client}"))
-            .arg(format!("--advertise-client-urls=http://{client}"))
+            .arg(format!("--listen-client-urls={}://{client}", self.scheme))
+            .arg(format!(
+                "--advertise-client-urls={}://{client}",
+                self.scheme
+            ))
             .arg(format!("--listen-peer-urls=http://{peer}"))
             .arg(format!("--initial-advertise-peer-urls=http://{peer}"))
             .arg(format!("--initial-cluster={}", all.join(",")))
             .arg("--log-level=fatal")
-            .args(self.flags)
+            .args(&self.flags)
             .stdout(Stdio::null())
             .spawn()
             .expect("etcd starts")
@@ -77,14 +102,22 @@ impl Cluster {
 
     /// Discards the history before `revision`, as automatic compaction does.
     pub fn compact(&self, Revision(revision): Revision) {
+        let fields = format!(r#""revision": {revision}, "physical": true"#);
+        self.post("kv/compaction", None, &fields);
+    }
+
+    /// To the first member's JSON gateway.
+    pub fn post(&self, route: &str, token: Option<&str>, fields: &str) -> String {
         let agent = ureq::Agent::config_builder()
             .proxy(None)
             .build()
             .new_agent();
-        let request = agent.post(format!("http://{}/v3/kv/compaction", self.clients[0]));
-        request
-            .send(format!(r#"{{"revision": {revision}, "physical": true}}"#))
-            .unwrap();
+        let mut request = agent.post(format!("http://{}/v3/{route}", self.clients[0]));
+        if let Some(token) = token {
+            request = request.header("Authorization", token);
+        }
+        let mut answer = request.send(format!("{{{fields}}}")).expect(route);
+        answer.body_mut().read_to_string().unwrap()
     }
 }
 

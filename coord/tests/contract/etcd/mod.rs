@@ -1,5 +1,6 @@
 //! The etcd back end against real members. `tests/etcd` builds them and runs these tests.
 
+mod access;
 mod cluster;
 
 use std::time::Duration;

@@ -1,0 +1,86 @@
+//! What etcd is shown: a certificate, a user's password, or both. The files are read for each new
+//! connection or token, so they can be replaced while a node runs.
+
+use std::path::{Path, PathBuf};
+
+use geminga_netproto::tls::{ClientFiles, Connector, FileError, pem};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+
+use super::{StartError, wire};
+
+/// The `[etcd]` table of the configuration.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Turns TLS on.
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
+}
+
+impl Config {
+    pub fn is_set(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// The message starts with the name of the field.
+    pub fn validate(&self) -> Result<(), &'static str> {
+        if self.cert_file.is_some() != self.key_file.is_some() {
+            Err("cert_file and etcd.key_file go together")
+        } else if self.cert_file.is_some() && self.ca_file.is_none() {
+            Err("cert_file needs etcd.ca_file, which turns TLS on")
+        } else if self.user.is_some() != self.password_file.is_some() {
+            Err("user and etcd.password_file go together")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Finds now what would otherwise look like an etcd that is down.
+    pub(super) fn check(&self) -> Result<(), StartError> {
+        self.validate().map_err(StartError::Config)?;
+        if self.ca_file.is_some() {
+            Connector::load(&ClientFiles {
+                ca: self.ca_file.clone(),
+                identity: self.cert_file.clone().zip(self.key_file.clone()),
+            })?;
+        }
+        Ok(self.login().map(drop)?)
+    }
+
+    pub(super) fn tls(&self, host: &str) -> Result<Option<ClientTlsConfig>, FileError> {
+        let Some(ca_file) = &self.ca_file else {
+            return Ok(None);
+        };
+        let read = |path: &Path, key| pem::text(path).map_err(|why| FileError::new(path, key, why));
+        let mut tls = ClientTlsConfig::new()
+            .domain_name(host.trim_matches(['[', ']']))
+            .ca_certificate(Certificate::from_pem(read(ca_file, "etcd.ca_file")?));
+        if let (Some(certificate), Some(key)) = (&self.cert_file, &self.key_file) {
+            let certificate = read(certificate, "etcd.cert_file")?;
+            tls = tls.identity(Identity::from_pem(certificate, read(key, "etcd.key_file")?));
+        }
+        Ok(Some(tls))
+    }
+
+    pub(super) fn login(&self) -> Result<Option<wire::Login>, FileError> {
+        let (Some(user), Some(path)) = (&self.user, &self.password_file) else {
+            return Ok(None);
+        };
+        let unfit = |why: String| FileError::new(path, "etcd.password_file", why);
+        let text = std::fs::read_to_string(path).map_err(|error| unfit(error.to_string()))?;
+        // Spaces may be part of it.
+        let password = text
+            .trim_start_matches('\u{feff}')
+            .trim_matches(['\r', '\n']);
+        if password.is_empty() || password.contains(['\r', '\n', '\0']) {
+            return Err(unfit("it must hold one line of UTF-8 text".into()));
+        }
+        Ok(Some(wire::Login {
+            user: user.clone(),
+            password: password.into(),
+        }))
+    }
+}
