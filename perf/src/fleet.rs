@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use geminga_netproto::client::{Client, ClientConfig, ConsumerOptions, Outgoing, Start};
+use geminga_remote::Access;
 use geminga_shard::{ShardId, Shards, random, time};
 use indicatif::{HumanCount, ProgressBar};
 use serde::Serialize;
@@ -31,7 +32,7 @@ enum Step {
 #[derive(clap::Args)]
 pub struct Args {
     step: Step,
-    /// The broker's service URL
+    /// The broker's service URL: pulsar://HOST:PORT, or pulsar+ssl://HOST:PORT for TLS
     #[arg(long, default_value = "pulsar://127.0.0.1:6650")]
     url: String,
     /// The stem of the names NAME-0, NAME-1...
@@ -46,6 +47,8 @@ pub struct Args {
     /// Topics to work on at a time
     #[arg(long, value_name = "N", default_value = "256", value_parser = clap::value_parser!(u16).range(1..=5000))]
     at_once: u16,
+    #[command(flatten)]
+    access: Access,
 }
 
 #[derive(Serialize)]
@@ -63,10 +66,11 @@ pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
         args.step == Step::Check || args.sample.is_none(),
         "--sample is for a check"
     );
-    futures::executor::block_on(shards.spawn_on(ShardId(0), || work(args)))
+    let config = args.access.open([&args.url])?.client_config();
+    futures::executor::block_on(shards.spawn_on(ShardId(0), || work(args, config)))
 }
 
-async fn work(args: Args) -> anyhow::Result<Report> {
+async fn work(args: Args, config: ClientConfig) -> anyhow::Result<Report> {
     let (topics, numbers): (_, Box<dyn Iterator<Item = u64>>) = match args.step {
         Step::Create => (args.topics, Box::new(0..args.topics)),
         Step::Check => {
@@ -74,7 +78,7 @@ async fn work(args: Args) -> anyhow::Result<Report> {
             (count, Box::new(sample(count, args.topics).into_iter()))
         }
     };
-    let client = Client::new(&args.url, ClientConfig::default())?;
+    let client = Client::new(&args.url, config)?;
     let (bar, latencies) = (ProgressBar::new(topics), RefCell::<Latencies>::default());
     let visit = async |number| {
         let (topic, began) = (format!("{}-{number}", args.topic), time::now());

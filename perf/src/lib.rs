@@ -36,7 +36,7 @@ enum Tool {
     /// Measure the sync latency and the bandwidth of a directory's disk, and write a profile for it
     Disk(disk::Args),
     /// Create very many idle topics, or check that a sample of them is served
-    Fleet(fleet::Args),
+    Fleet(Box<fleet::Args>),
     /// Publish and consume against a broker, and check that every message arrives
     Run(Box<load::Args>),
     /// Write ledgers straight to a cluster's bookies, with no broker, and read them back
@@ -62,8 +62,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })?;
     let result = match args.tool {
         Tool::Disk(disk) => disk::run(disk, &shards).and_then(|report| print(&report, args.json)),
-        Tool::Fleet(fleet) => fleet::run(fleet, &shards).and_then(|it| print(&it, args.json)),
-        Tool::Run(load) => load::run(*load, &shards).and_then(|report| {
+        Tool::Fleet(fleet) => fleet::run(*fleet, &shards).and_then(|it| print(&it, args.json)),
+        Tool::Run(load) => load.with_credentials().and_then(|load| {
+            let report = load::run(load, &shards)?;
             print(&report, args.json)?;
             report.into_result()
         }),

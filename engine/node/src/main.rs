@@ -1,5 +1,6 @@
 //! The `geminga` command line.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -31,6 +32,8 @@ enum Command {
     Produce(geminga_cli::ProduceArgs),
     /// Print a topic's messages
     Consume(geminga_cli::ConsumeArgs),
+    /// Make keys and tokens, and check tokens
+    Token(geminga_cli::TokenArgs),
     /// Show or check a stopped node's storage
     Inspect(geminga_cli::InspectArgs),
     /// Move a stopped node's journal to another directory or device
@@ -38,7 +41,10 @@ enum Command {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
-    let load = |flags: Box<Flags>| Config::load(&flags, std::env::vars_os());
+    let is_for_clients =
+        |name: &OsString| geminga_cli::VARIABLES.iter().any(|listed| name == *listed);
+    let variables = std::env::vars_os().filter(|(name, _)| !is_for_clients(name));
+    let load = |flags: Box<Flags>| Config::load(&flags, variables);
     match command {
         Command::Standalone(flags) => server::run_standalone(load(flags)?),
         Command::Node(flags) => server::run_node(load(flags)?),
@@ -46,6 +52,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Perf(args) => geminga_perf::run(args),
         Command::Produce(args) => geminga_cli::produce(args),
         Command::Consume(args) => geminga_cli::consume(args),
+        Command::Token(args) => geminga_cli::token(args),
         Command::Inspect(args) => geminga_cli::inspect(args),
         Command::MoveJournal(args) => geminga_cli::move_journal(args),
     }

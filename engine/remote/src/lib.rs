@@ -1,1 +1,10 @@
 //! How commands reach a server: credentials, certificates and HTTP requests.
+
+mod access;
+mod agent;
+pub mod file;
+mod http;
+
+pub use access::{Access, Remote, VARIABLES, read_token};
+pub use agent::agent;
+pub use http::{Http, HttpError};

@@ -16,12 +16,18 @@ use super::inbox::Inbox;
 use super::producer::Window;
 use super::{ClientConfig, ClientError, Route, driver};
 use crate::link::SendQueue;
-use crate::pulsar::proto::CommandPong;
+use crate::pulsar::proto::{CommandAuthResponse, CommandPong};
 use crate::pulsar::{self, Command, Frame};
 
 /// Any command shows life, so behind this much a pong adds nothing. It also bounds what a peer
 /// that pings and never reads can make us hold.
 const PONG_QUEUE_BYTES_MAX: usize = 1 << 20;
+
+/// Likewise for a peer that keeps asking for credentials. Behind this much, an answer would be late.
+const RENEWAL_QUEUE_BYTES_MAX: usize = 256 << 20;
+
+/// The request id of an ERROR about the connection itself: Java's -1.
+const NO_REQUEST: u64 = u64::MAX;
 
 /// The driver stops once the last clone of this is gone.
 #[derive(Clone)]
@@ -211,6 +217,10 @@ impl Shared {
                     request.deadline = None;
                 }
             }
+            Command::AuthChallenge(_) => self.renew_credentials()?,
+            Command::Error(error) if error.request_id == NO_REQUEST => {
+                return Err(ClientError::refused(error.error(), &error.message));
+            }
             Command::Error(error) => {
                 let refusal = ClientError::refused(error.error(), &error.message);
                 self.settle(error.request_id, Err(refusal));
@@ -221,6 +231,21 @@ impl Shared {
             }
         }
         Ok(())
+    }
+
+    fn renew_credentials(&self) -> Result<(), ClientError> {
+        let Some(login) = &self.config.login else {
+            return Err(ClientError::Protocol(
+                "it asked to renew credentials that were never given".into(),
+            ));
+        };
+        if self.queue.borrow().len() >= RENEWAL_QUEUE_BYTES_MAX {
+            return Ok(());
+        }
+        self.send(CommandAuthResponse {
+            response: Some(login.auth_data()?),
+            ..CommandAuthResponse::default()
+        })
     }
 
     fn to_producer(&self, id: u64, act: impl FnOnce(&Window)) {

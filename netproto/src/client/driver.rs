@@ -44,10 +44,10 @@ async fn connect(
         address: route.dial.clone(),
         reason,
     };
-    let limit = shared.config.connect_timeout;
+    let (config, limit) = (&shared.config, shared.config.connect_timeout);
     let attempt = time::timeout(limit, async {
-        let mut raw = RawConnection::dial_with(&route.dial, buffers).await?;
-        let connected = raw.handshake(route.logical.as_deref()).await?;
+        let mut raw = RawConnection::dial_with(&route.dial, config.tls.as_ref(), buffers).await?;
+        let connected = (raw.log_in(route.logical.as_deref(), config.login.as_ref())).await?;
         if let Some(bytes_max @ 1..) = connected.max_message_size {
             shared.message_bytes_max.set(bytes_max as usize);
         }

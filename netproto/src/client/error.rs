@@ -12,6 +12,11 @@ pub enum ClientError {
     BadUrl { url: String, reason: &'static str },
     #[error("cannot connect to {address}: {reason}")]
     Connect { address: String, reason: String },
+    #[error("TLS with {address} failed: {reason}")]
+    Tls { address: String, reason: String },
+    /// The source of a token had none to give.
+    #[error("{0}")]
+    NoCredentials(String),
     /// What was sent and not yet confirmed may or may not have taken effect.
     #[error("lost the connection to {address}: {reason}")]
     Disconnected { address: String, reason: String },
@@ -22,7 +27,7 @@ pub enum ClientError {
         after: Duration,
     },
     /// The message is the broker's own text, so it is shown quoted.
-    #[error("the broker refused with {}: {message:?}", code.as_str_name())]
+    #[error("{}the broker refused with {}: {message:?}", meaning(*code), code.as_str_name())]
     Refused { code: ServerError, message: String },
     /// The topic is moving, or its broker is stopping or out of space. Open it again.
     #[error("the broker closed this producer or consumer")]
@@ -45,7 +50,21 @@ pub enum ClientError {
     UnsupportedEntry { id: MessageId, form: &'static str },
 }
 
+fn meaning(code: ServerError) -> &'static str {
+    match code {
+        ServerError::AuthenticationError => "not authenticated: ",
+        ServerError::AuthorizationError => "not authorized: ",
+        _ => "",
+    }
+}
+
 impl ClientError {
+    /// Whether the broker refused the credentials, or what their role asked for.
+    pub fn is_denial(&self) -> bool {
+        use ServerError::{AuthenticationError, AuthorizationError};
+        matches!(self.code(), Some(AuthenticationError | AuthorizationError))
+    }
+
     /// The broker's error code, if this is a refusal.
     pub fn code(&self) -> Option<ServerError> {
         match self {

@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use geminga_shard::time;
 
+use super::address::Scheme;
 use super::{Client, ClientError, ServerError, address};
 use crate::pulsar::Command;
 use crate::pulsar::proto::command_lookup_topic_response::LookupType;
 use crate::pulsar::proto::command_partitioned_topic_metadata_response::LookupType as MetadataType;
-use crate::pulsar::proto::{CommandLookupTopic, CommandPartitionedTopicMetadata};
+use crate::pulsar::proto::{
+    CommandLookupTopic, CommandLookupTopicResponse, CommandPartitionedTopicMetadata,
+};
 
 /// As in the stock clients.
 const REDIRECTS_MAX: usize = 20;
@@ -91,7 +94,7 @@ impl Client {
             if reply.response.is_none() || reply.response() == LookupType::Failed {
                 return Err(ClientError::refused(reply.error(), reply.message()));
             }
-            let named = address::from_url(reply.broker_service_url())?;
+            let named = self.broker_in(&reply)?;
             route = if reply.proxy_through_service_url() {
                 let steered = self.0.config.follow_steering && named != self.0.service;
                 Route {
@@ -109,6 +112,24 @@ impl Client {
         Err(ClientError::Protocol(format!(
             "a lookup was redirected over {REDIRECTS_MAX} times"
         )))
+    }
+
+    /// A client that began with TLS never goes on without it.
+    fn broker_in(&self, reply: &CommandLookupTopicResponse) -> Result<String, ClientError> {
+        let (wanted, url) = match self.0.config.tls {
+            Some(_) => (Scheme::Tls, reply.broker_service_url_tls()),
+            None => (Scheme::Plain, reply.broker_service_url()),
+        };
+        match (!url.is_empty())
+            .then(|| address::from_url(url))
+            .transpose()?
+        {
+            Some((scheme, address)) if scheme == wanted => Ok(address),
+            _ => Err(ClientError::Protocol(match wanted {
+                Scheme::Tls => "its lookup names no port with TLS".into(),
+                Scheme::Plain => "its lookup names no port without TLS".into(),
+            })),
+        }
     }
 
     /// Repeats `attempt`, within the operation time-out, while the broker says that it is loading

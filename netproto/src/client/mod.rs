@@ -31,6 +31,7 @@ mod delivery;
 mod driver;
 mod error;
 mod inbox;
+mod login;
 mod lookup;
 mod outgoing;
 mod producer;
@@ -52,11 +53,14 @@ pub use chunks::{Assembled, Assembler};
 pub use consumer::{Consumer, ConsumerOptions, Seek, Start};
 pub use delivery::{Delivery, Message};
 pub use error::ClientError;
+pub use login::{Login, Method};
 pub use lookup::Route;
 pub use outgoing::{Chunk, Outgoing};
 pub use producer::{Producer, ProducerOptions, Receipt};
 pub use raw::RawConnection;
 
+use crate::tls::Connector;
+use address::Scheme;
 use connection::Connection;
 
 #[derive(Debug, Clone)]
@@ -70,6 +74,9 @@ pub struct ClientConfig {
     /// If false, a topic that is reached through the service URL is used on the lookup connection,
     /// whichever core of the broker that has landed on.
     pub follow_steering: bool,
+    pub login: Option<Login>,
+    /// Needed for a `pulsar+ssl://` URL, and not used with a plain one.
+    pub tls: Option<Connector>,
 }
 
 impl Default for ClientConfig {
@@ -79,6 +86,8 @@ impl Default for ClientConfig {
             operation_timeout: Duration::from_secs(30),
             keep_alive: Duration::from_secs(30),
             follow_steering: true,
+            login: None,
+            tls: None,
         }
     }
 }
@@ -96,10 +105,19 @@ struct Pool {
 }
 
 impl Client {
-    /// Checks the URL, `pulsar://host[:port]`. Nothing is dialled until it is needed.
-    pub fn new(url: &str, config: ClientConfig) -> Result<Self, ClientError> {
+    /// Checks the URL, `pulsar://host[:port]` or `pulsar+ssl://host[:port]`, whose scheme then holds
+    /// for every broker. Nothing is dialled until it is needed.
+    pub fn new(url: &str, mut config: ClientConfig) -> Result<Self, ClientError> {
+        let (scheme, service) = address::from_url(url)?;
+        match scheme {
+            Scheme::Plain => config.tls = None,
+            Scheme::Tls if config.tls.is_none() => {
+                return Err(address::bad(url, "the client has no settings for TLS"));
+            }
+            Scheme::Tls => {}
+        }
         Ok(Self(Rc::new(Pool {
-            service: address::from_url(url)?,
+            service,
             config,
             buffers: BufferPool::new(nominal_budget()),
             connections: RefCell::default(),

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use geminga_shard::BufferPool;
 use geminga_shard::net::{self, Stream};
 
-use super::{ClientError, nominal_budget};
-use crate::link::{FrameReader, SendQueue};
-use crate::pulsar::proto::{CommandConnect, CommandConnected};
+use super::{ClientError, Login, nominal_budget};
+use crate::link::{FrameReader, LinkError, SendQueue};
+use crate::pulsar::proto::{CommandConnect, CommandConnected, FeatureFlags};
 use crate::pulsar::{self, Command, Frame};
+use crate::tls::{self, Channel, Connector, Failure};
 
 /// Well above any broker's usual limit, since a stored message may predate a lowered one.
 const FRAME_BYTES_MAX: usize = 256 << 20;
@@ -18,7 +19,7 @@ const FRAME_BYTES_MAX: usize = 256 << 20;
 /// Sends exactly what it is given, answers nothing (not even a ping) and has no time-outs.
 pub struct RawConnection {
     address: String,
-    pub(super) stream: Stream,
+    pub(super) stream: Channel,
     pub(super) reader: FrameReader,
     queue: SendQueue,
 }
@@ -26,16 +27,20 @@ pub struct RawConnection {
 impl RawConnection {
     /// Dials `host:port` and says nothing.
     pub async fn dial(address: &str) -> Result<Self, ClientError> {
-        Self::dial_with(address, BufferPool::new(nominal_budget())).await
+        Self::dial_with(address, None, BufferPool::new(nominal_budget())).await
     }
 
     /// Takes over a socket, such as one that a mock broker has accepted.
-    pub fn from_stream(stream: Stream) -> Self {
+    pub fn from_stream(stream: impl Into<Channel>) -> Self {
         let buffers = BufferPool::new(nominal_budget());
-        Self::assemble("the peer", stream, buffers)
+        Self::assemble("the peer", stream.into(), buffers)
     }
 
-    pub(super) async fn dial_with(address: &str, buffers: BufferPool) -> Result<Self, ClientError> {
+    pub(super) async fn dial_with(
+        address: &str,
+        tls: Option<&Connector>,
+        buffers: BufferPool,
+    ) -> Result<Self, ClientError> {
         let failed = |error: io::Error| ClientError::Connect {
             address: address.to_owned(),
             reason: error.to_string(),
@@ -43,14 +48,20 @@ impl RawConnection {
         let mut last_error = io::Error::other("the host has no address");
         for candidate in net::resolve(address).await.map_err(failed)? {
             match Stream::connect(candidate).await {
-                Ok(stream) => return Ok(Self::assemble(address, stream, buffers)),
+                Ok(stream) => {
+                    let channel = match tls {
+                        Some(tls) => secure(stream, address, tls, &buffers).await?,
+                        None => stream.into(),
+                    };
+                    return Ok(Self::assemble(address, channel, buffers));
+                }
                 Err(error) => last_error = error,
             }
         }
         Err(failed(last_error))
     }
 
-    fn assemble(address: &str, stream: Stream, buffers: BufferPool) -> Self {
+    fn assemble(address: &str, stream: Channel, buffers: BufferPool) -> Self {
         Self {
             address: address.to_owned(),
             stream,
@@ -64,7 +75,23 @@ impl RawConnection {
         &mut self,
         logical: Option<&str>,
     ) -> Result<CommandConnected, ClientError> {
+        self.log_in(logical, None).await
+    }
+
+    /// A [`handshake`](Self::handshake) with credentials, which it promises to renew if asked.
+    pub async fn log_in(
+        &mut self,
+        logical: Option<&str>,
+        login: Option<&Login>,
+    ) -> Result<CommandConnected, ClientError> {
+        let shown = login.map(Login::auth_data).transpose()?.unwrap_or_default();
         self.send(CommandConnect {
+            auth_method_name: shown.auth_method_name,
+            auth_data: shown.auth_data,
+            feature_flags: login.map(|_| FeatureFlags {
+                supports_auth_refresh: Some(true),
+                ..FeatureFlags::default()
+            }),
             client_version: concat!("Geminga-", env!("CARGO_PKG_VERSION")).to_owned(),
             protocol_version: Some(crate::pulsar::PROTOCOL_VERSION),
             proxy_to_broker_url: logical.map(str::to_owned),
@@ -116,7 +143,13 @@ impl RawConnection {
                 return Ok(frame);
             }
             let filled = poll_fn(|cx| self.reader.poll_fill(cx, &self.stream)).await;
-            filled.map_err(|error| self.disconnected(error))?;
+            filled.map_err(|error| match &error {
+                // A server refuses a client's certificate after that client's handshake has ended.
+                LinkError::Io(cause) if Failure::within(cause).is_some() => {
+                    tls_failure(&self.address, cause)
+                }
+                _ => self.disconnected(error),
+            })?;
         }
     }
 
@@ -127,6 +160,10 @@ impl RawConnection {
                 .map(Some)
                 .map_err(|error| ClientError::Protocol(error.to_string())),
             Ok(None) => Ok(None),
+            Err(error) if tls::was_read_as_frame(&error) => Err(tls_failure(
+                &self.address,
+                "this port wants it, so use pulsar+ssl://",
+            )),
             Err(error) => Err(ClientError::Protocol(error.to_string())),
         }
     }
@@ -136,5 +173,25 @@ impl RawConnection {
             address: self.address.clone(),
             reason: reason.to_string(),
         }
+    }
+}
+
+async fn secure(
+    stream: Stream,
+    address: &str,
+    tls: &Connector,
+    buffers: &BufferPool,
+) -> Result<Channel, ClientError> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+    let secured = tls.connect(stream, host, buffers).await;
+    secured
+        .map(Channel::from)
+        .map_err(|error| tls_failure(address, error))
+}
+
+fn tls_failure(address: &str, reason: impl ToString) -> ClientError {
+    ClientError::Tls {
+        address: address.to_owned(),
+        reason: reason.to_string(),
     }
 }

@@ -1,5 +1,6 @@
 //! The client against a broker that each test plays by hand.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -438,4 +439,80 @@ fn dropping_every_handle_closes_the_socket() {
             Err(ClientError::Disconnected { .. })
         ));
     });
+}
+
+/// Its token is "1", then "2", and so on.
+fn client_with_tokens(listener: &Listener) -> Client {
+    let given = AtomicU32::new(1);
+    let config = ClientConfig {
+        login: Some(Login::token_from(move || {
+            Ok(given.fetch_add(1, Ordering::Relaxed).to_string())
+        })),
+        ..ClientConfig::default()
+    };
+    Client::new(&url(listener), config).unwrap()
+}
+
+fn not_authenticated() -> CommandError {
+    CommandError {
+        request_id: u64::MAX,
+        error: ServerError::AuthenticationError.into(),
+        message: "The token has expired".into(),
+    }
+}
+
+#[test]
+fn a_challenge_is_answered_with_a_fresh_token_and_its_refusal_is_reported() {
+    scenario(async |_, listener| {
+        let client = client_with_tokens(&listener);
+        let (producer, mut peer, _) = open_producer(&client, &listener).await;
+        peer.send(CommandAuthChallenge::default()).await.unwrap();
+        let answer = expect!(peer, AuthResponse).response.unwrap();
+        assert_eq!(
+            (answer.auth_method_name(), answer.auth_data()),
+            ("token", &b"2"[..])
+        );
+        peer.send(not_authenticated()).await.unwrap();
+        let error = producer.receipt().await.unwrap_err();
+        assert!(
+            error.is_denial() && error.to_string().contains("has expired"),
+            "{error}"
+        );
+    });
+}
+
+#[test]
+fn refused_credentials_are_not_tried_again() {
+    scenario(async |_, listener| {
+        let client = client_with_tokens(&listener);
+        let (refused, _peer) = join!(client.partitions("t"), async {
+            let mut peer = RawConnection::from_stream(accept(&listener).await);
+            let connect = expect!(peer, Connect);
+            assert_eq!(
+                (connect.auth_method_name(), connect.auth_data()),
+                ("token", &b"1"[..])
+            );
+            assert!(connect.feature_flags.unwrap().supports_auth_refresh());
+            peer.send(not_authenticated()).await.unwrap();
+            peer
+        });
+        assert_eq!(
+            refused.unwrap_err().code(),
+            Some(ServerError::AuthenticationError)
+        );
+        assert!(
+            time::timeout(Duration::from_secs(60), accept(&listener))
+                .await
+                .is_err()
+        );
+    });
+}
+
+#[test]
+fn a_configuration_shows_no_secret() {
+    let config = ClientConfig {
+        login: Some(Login::basic("ada", "hunter2")),
+        ..ClientConfig::default()
+    };
+    assert!(format!("{config:?}").contains("login: Some(Basic)"));
 }

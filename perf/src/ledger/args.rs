@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
+use geminga_coord::etcd;
 use geminga_ledger_client::Quorum;
 use geminga_netproto::peer::{Credentials, Quic, Transport};
 
@@ -16,7 +17,14 @@ const IN_FLIGHT_BYTES_DEFAULT: u64 = 16 << 20;
 
 const ENTRY_BYTES_MAX: ByteSize = ByteSize::mib(16);
 
-const QUIC: &str = "For a cluster on QUIC";
+const PEERS: &str = "For a cluster with certificates between its nodes";
+const ETCD: &str = "For an etcd with TLS or users";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Encrypted {
+    Quic,
+    Tls,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -61,14 +69,33 @@ pub struct Args {
     pub clean_up: bool,
 
     /// The cluster's CA, as a PEM file
-    #[arg(long, value_name = "FILE", help_heading = QUIC, requires_all = ["cert_file", "key_file"])]
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires_all = ["cert_file", "key_file"])]
     ca_file: Option<PathBuf>,
     /// A certificate from that CA, such as a node's
-    #[arg(long, value_name = "FILE", help_heading = QUIC, requires = "ca_file")]
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
     cert_file: Option<PathBuf>,
     /// Its key
-    #[arg(long, value_name = "FILE", help_heading = QUIC, requires = "ca_file")]
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
     key_file: Option<PathBuf>,
+    /// As the nodes have peer.transport
+    #[arg(long, value_enum, default_value = "quic", help_heading = PEERS, requires = "ca_file")]
+    transport: Encrypted,
+
+    /// As the nodes have etcd.ca_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_ca_file: Option<PathBuf>,
+    /// As the nodes have etcd.cert_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_cert_file: Option<PathBuf>,
+    /// As the nodes have etcd.key_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_key_file: Option<PathBuf>,
+    /// As the nodes have etcd.user
+    #[arg(long, value_name = "NAME", help_heading = ETCD)]
+    etcd_user: Option<String>,
+    /// As the nodes have etcd.password_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_password_file: Option<PathBuf>,
 }
 
 impl Args {
@@ -87,13 +114,29 @@ impl Args {
     }
 
     pub fn transport(&self) -> anyhow::Result<Transport> {
-        Ok(match (&self.ca_file, &self.cert_file, &self.key_file) {
-            (Some(ca), Some(certificate), Some(key)) => Transport::Quic(Quic {
-                credentials: Credentials::load(ca, certificate, key)?,
+        let (Some(ca), Some(certificate), Some(key)) =
+            (&self.ca_file, &self.cert_file, &self.key_file)
+        else {
+            return Ok(Transport::Tcp);
+        };
+        let credentials = Credentials::load(ca, certificate, key)?;
+        Ok(match self.transport {
+            Encrypted::Quic => Transport::Quic(Quic {
+                credentials,
                 first_shard_port: None,
             }),
-            _ => Transport::Tcp,
+            Encrypted::Tls => Transport::Tls(credentials),
         })
+    }
+
+    pub fn etcd(&self) -> etcd::Config {
+        etcd::Config {
+            ca_file: self.etcd_ca_file.clone(),
+            cert_file: self.etcd_cert_file.clone(),
+            key_file: self.etcd_key_file.clone(),
+            user: self.etcd_user.clone(),
+            password_file: self.etcd_password_file.clone(),
+        }
     }
 
     /// The window of one ledger.

@@ -39,6 +39,10 @@ impl Cluster {
         let url = args.metadata.trim().trim_end_matches('/');
         let (metadata, etcd) = match url.split_once("://") {
             Some(("coord", address)) if address.contains(':') && !address.contains(',') => {
+                ensure!(
+                    !args.etcd().is_set(),
+                    "the --etcd flags need --metadata etcd://..."
+                );
                 let dialer = Dialer::new(identity.clone(), transport.clone(), pool());
                 let (metadata, driver) = served::connect(dialer, address.into(), forever.clone());
                 spawn(driver);
@@ -47,7 +51,7 @@ impl Cluster {
             Some(("etcd", members)) => {
                 let etcd = Etcd::start(
                     &members.split(',').map(str::trim).collect::<Vec<_>>(),
-                    &Default::default(),
+                    &args.etcd(),
                 )?;
                 (etcd.metadata(), Some(etcd))
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use bytesize::ByteSize;
 use geminga_netproto::client::{ClientConfig, SubType};
+use geminga_remote::{Access, Remote};
 use humantime::parse_duration;
 use serde::Serialize;
 
@@ -46,7 +47,7 @@ pub enum Kind {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The broker's service URL
+    /// The broker's service URL: pulsar://HOST:PORT, or pulsar+ssl://HOST:PORT for TLS
     #[arg(long, default_value = "pulsar://127.0.0.1:6650")]
     pub url: String,
     /// What to do
@@ -157,6 +158,12 @@ pub struct Args {
         help_heading = "Length (the first limit reached ends the run)"
     )]
     pub cued: bool,
+
+    #[command(flatten)]
+    access: Access,
+    /// What `access` comes to, once its files are read.
+    #[arg(skip)]
+    pub remote: Remote,
 }
 
 fn time(text: &str) -> Result<Duration, String> {
@@ -167,6 +174,13 @@ fn time(text: &str) -> Result<Duration, String> {
 }
 
 impl Args {
+    pub fn with_credentials(mut self) -> anyhow::Result<Self> {
+        self.remote = self
+            .access
+            .open([&self.url].into_iter().chain(&self.admin_url))?;
+        Ok(self)
+    }
+
     pub fn validate(&self) -> anyhow::Result<()> {
         let entry_bytes = self.size.max(self.batch_bytes.unwrap_or_default());
         ensure!(
@@ -204,7 +218,7 @@ impl Args {
     }
 
     pub fn client_config(&self) -> ClientConfig {
-        let default = ClientConfig::default();
+        let default = self.remote.client_config();
         ClientConfig {
             connect_timeout: default.connect_timeout.min(self.timeout),
             operation_timeout: self.timeout,

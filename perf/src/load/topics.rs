@@ -5,7 +5,9 @@ use std::thread;
 use anyhow::{Context, bail, ensure};
 use futures::stream::{self, StreamExt, TryStreamExt};
 use geminga_netproto::client::Client;
+use geminga_remote::Http;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::{Method, StatusCode};
 
 use super::Args;
 
@@ -21,22 +23,20 @@ pub fn create(args: &Args) -> anyhow::Result<()> {
     let (Some(partitions), Some(admin_url)) = (args.partitions, &args.admin_url) else {
         return Ok(());
     };
-    let config = ureq::Agent::config_builder().timeout_global(Some(args.timeout));
-    let agent = config.proxy(None).build().new_agent();
+    let http = Http::new(admin_url, &args.remote, args.timeout)?;
     let create_one = |topic: &String| {
-        let url = format!(
-            "{}/admin/v2/{}/partitions",
-            admin_url.trim_end_matches('/'),
-            admin_path(topic)?
-        );
-        let request = agent.put(&url).content_type("application/json");
-        match request.send(partitions.to_string()) {
-            // It exists already, and its partitions are counted next.
-            Ok(_) | Err(ureq::Error::StatusCode(409)) => Ok(()),
-            Err(error) => {
-                Err(error).with_context(|| format!("cannot create {topic:?} at {admin_url:?}"))
-            }
-        }
+        let path = format!("/admin/v2/{}/partitions", admin_path(topic)?);
+        let answer = http.exchange(&Method::PUT, &path, &partitions.to_string());
+        let outcome = answer.map_err(Into::into).and_then(|answer| {
+            let status = answer.status();
+            // One that exists already has its partitions counted next.
+            ensure!(
+                status.is_success() || status == StatusCode::CONFLICT,
+                "it answered {status}"
+            );
+            Ok(())
+        });
+        outcome.with_context(|| format!("cannot create {topic:?} at {admin_url:?}"))
     };
     let topics = args.topic_names();
     thread::scope(|scope| {

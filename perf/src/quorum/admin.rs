@@ -2,22 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use geminga_ledger_client::Quorum;
+use geminga_remote::{Http, Remote};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::http::{Method, Request, StatusCode, header};
-
-const CONNECT_TIME_MAX: Duration = Duration::from_secs(5);
+use ureq::http::Method;
 
 /// A listing of bookies reads every ledger's record.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(300);
 
-const REDIRECTS_MAX: usize = 10;
-
 pub struct Admin {
-    agent: ureq::Agent,
+    http: Http,
+    pub remote: Remote,
     /// Has nothing that a shell would act on inside single quotes.
     pub url: String,
 }
@@ -47,25 +45,23 @@ impl Roll {
 }
 
 impl Admin {
-    pub fn new(url: &str) -> Result<Self> {
-        let url = url.trim().trim_end_matches('/');
+    pub fn new(url: &str, remote: Remote) -> Result<Self> {
+        let http = Http::new(url, &remote, ANSWER_TIME_MAX)?;
+        let url = http.url().to_owned();
         let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_.:[]".contains(it);
-        let address = url.strip_prefix("http://").filter(|it| !it.is_empty());
         ensure!(
-            address.is_some_and(|it| it.chars().all(is_plain)),
-            "--admin-url must have the form http://HOST:PORT"
+            (url.split_once("://")).is_some_and(|(_, address)| address.chars().all(is_plain)),
+            "--admin-url must have the form http://HOST:PORT or https://HOST:PORT"
         );
-        let config = ureq::Agent::config_builder()
-            .proxy(None)
-            // ureq would not repeat a request that has a body.
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .timeout_global(Some(ANSWER_TIME_MAX))
-            .timeout_connect(Some(CONNECT_TIME_MAX));
-        Ok(Self {
-            agent: config.build().new_agent(),
-            url: url.to_owned(),
-        })
+        Ok(Self { http, remote, url })
+    }
+
+    /// The field of a lookup's answer that is as secure as this connection.
+    pub fn broker_field(&self) -> &'static str {
+        match self.url.starts_with("https:") {
+            true => "brokerUrlTls",
+            false => "brokerUrl",
+        }
     }
 
     pub fn roll(&self) -> Result<Roll> {
@@ -79,25 +75,16 @@ impl Admin {
 
     pub fn ask(&self, method: Method, path: &str, body: Option<Value>) -> Result<String> {
         let body = body.map_or(String::new(), |it| it.to_string());
-        let mut url = format!("{}{path}", self.url);
-        for _ in 0..REDIRECTS_MAX {
-            let request = Request::builder().method(&method).uri(&url);
-            let request = request.header(header::CONTENT_TYPE, "application/json");
-            let answer = self.agent.run(request.body(body.as_str())?);
-            let mut answer = answer.with_context(|| format!("no answer from {url:?}"))?;
-            let text = answer.body_mut().read_to_string()?;
-            match (answer.status(), answer.headers().get(header::LOCATION)) {
-                (status, _) if status.is_success() => return Ok(text),
-                (StatusCode::TEMPORARY_REDIRECT, Some(place)) => url = place.to_str()?.to_owned(),
-                _ => {
-                    let refusal: Value = serde_json::from_str(&text).unwrap_or_default();
-                    let reason = refusal["reason"].as_str();
-                    let reason = reason.ok_or_else(|| self.stranger(path))?;
-                    bail!("{method} {path}: {}", reason.replace(char::is_control, " "));
-                }
-            }
+        let answer = self.http.exchange(&method, path, &body)?;
+        let text = String::from_utf8_lossy(answer.body());
+        if answer.status().is_success() {
+            return Ok(text.into());
         }
-        bail!("{method} {path} was redirected {REDIRECTS_MAX} times")
+        let refusal: Value = serde_json::from_str(&text).unwrap_or_default();
+        let reason = refusal["reason"]
+            .as_str()
+            .ok_or_else(|| self.stranger(path))?;
+        bail!("{method} {path}: {}", reason.replace(char::is_control, " "))
     }
 
     fn stranger(&self, path: &str) -> anyhow::Error {

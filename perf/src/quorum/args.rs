@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use geminga_ledger_client::Quorum;
+use geminga_remote::Access;
 
 use super::choice::Percentile;
 use super::faults::Domain;
@@ -69,4 +70,7 @@ pub struct Args {
     /// How often to go through the quorums; each figure is the median
     #[arg(long, value_name = "N", default_value = "3", value_parser = clap::value_parser!(u8).range(1..), help_heading = LOAD)]
     pub rounds: u8,
+
+    #[command(flatten)]
+    pub access: Access,
 }

@@ -136,7 +136,7 @@ impl Bench<'_> {
         let owner: Value = self
             .admin
             .get(&format!("/lookup/v2/topic/{topic}-partition-0"))?;
-        let url = owner["brokerUrl"]
+        let url = owner[self.admin.broker_field()]
             .as_str()
             .context("a lookup names no broker")?;
 
@@ -152,7 +152,8 @@ impl Bench<'_> {
             words.push(format!("--warm-up={}ns", warm_up.as_nanos()));
             words.push(format!("--rate={rate}"));
         }
-        let load = Load::plan(self.args, words)?;
+        let mut load = Load::plan(self.args, words)?;
+        load.remote = self.admin.remote.clone();
         let entry_payload = load.entry_messages() * self.args.size.0;
         let report = load::run(load, self.shards)?;
         if let Some(failure) = report.failure {

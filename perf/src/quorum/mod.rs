@@ -58,7 +58,7 @@ impl Trial {
 pub fn run(args: Args, shards: &Shards, json: bool) -> Result<()> {
     ensure!(args.size.0 > 0, "--size must be above zero");
     Load::plan(&args, Vec::new())?;
-    let admin = Admin::new(&args.admin_url)?;
+    let admin = Admin::new(&args.admin_url, args.access.open([&args.admin_url])?)?;
     let roll = admin.roll()?;
     let survey = survey(&admin, &roll)?;
     let mut target = Target {

@@ -6,11 +6,14 @@ mod brokers;
 mod clusters;
 mod input;
 mod ledgers;
+mod level;
 mod names;
 mod namespaces;
 mod node;
 mod peek;
+mod permissions;
 mod policies;
+mod resource_groups;
 mod schemas;
 mod stats;
 mod subscriptions;
@@ -18,19 +21,21 @@ mod tenants;
 mod topics;
 
 use anyhow::Result;
+use geminga_remote::Access;
 
+pub(crate) use self::names::role;
 use self::node::Node;
-pub use self::node::exit_code;
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 bad usage, 3 not found, \
-                          4 exists or in conflict, 5 unreachable or not ready";
+                          4 exists or in conflict, 5 unreachable or not ready, \
+                          6 not authenticated or not authorized";
 
 #[derive(clap::Args)]
 #[command(after_help = EXIT_CODES)]
 pub struct AdminArgs {
     #[command(subcommand)]
     subject: Subject,
-    /// The HTTP port of any node
+    /// The HTTP port of any node: http://HOST:PORT, or https://HOST:PORT for TLS
     #[arg(
         long,
         global = true,
@@ -41,6 +46,8 @@ pub struct AdminArgs {
     /// Print JSON in place of text
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    access: Access,
 }
 
 #[derive(clap::Subcommand)]
@@ -51,7 +58,7 @@ enum Subject {
     /// List brokers, check their health, and change their settings
     #[command(subcommand)]
     Brokers(brokers::Command),
-    /// List, create and delete tenants
+    /// List, create and delete tenants, and name their admins
     #[command(subcommand)]
     Tenants(tenants::Command),
     /// List, create, unload and delete namespaces
@@ -69,6 +76,12 @@ enum Subject {
     /// Show and change the policies of a tenant, a namespace or a topic
     #[command(subcommand)]
     Policies(policies::Command),
+    /// Show, grant and revoke what roles may do
+    #[command(subcommand)]
+    Permissions(permissions::Command),
+    /// Manage the rates that tenants and namespaces share across brokers
+    #[command(subcommand)]
+    ResourceGroups(resource_groups::Command),
     /// List bookies, stop writing to one, or take one out of the cluster
     #[command(subcommand)]
     Bookies(bookies::Command),
@@ -78,7 +91,7 @@ enum Subject {
 }
 
 pub fn admin(args: AdminArgs) -> Result<()> {
-    let node = &Node::new(&args.admin_url)?;
+    let node = &Node::new(&args.admin_url, &args.access.open([&args.admin_url])?)?;
     let answer = match args.subject {
         Subject::Clusters(command) => clusters::run(node, command),
         Subject::Brokers(command) => brokers::run(node, command),
@@ -88,6 +101,8 @@ pub fn admin(args: AdminArgs) -> Result<()> {
         Subject::Subscriptions(command) => subscriptions::run(node, command),
         Subject::Schemas(command) => schemas::run(node, command),
         Subject::Policies(command) => policies::run(node, command),
+        Subject::Permissions(command) => permissions::run(node, command),
+        Subject::ResourceGroups(command) => resource_groups::run(node, command),
         Subject::Bookies(command) => bookies::run(node, command),
         Subject::Ledgers(command) => ledgers::run(node, command),
     };

@@ -1,5 +1,6 @@
 //! The names that people type, and the paths that stand for them.
 
+use geminga_auth::{ROLE_BYTES_MAX, is_role};
 use geminga_broker::{NamespaceName, TenantName, TopicName};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -62,4 +63,10 @@ pub fn property(text: &str) -> Result<(String, String), &'static str> {
         .split_once('=')
         .map(|(key, value)| (key.into(), value.into()));
     pair.ok_or("expected KEY=VALUE")
+}
+
+pub fn role(text: &str) -> Result<String, String> {
+    let role = Some(text.trim()).filter(|role| is_role(role));
+    let flaw = || format!("a role has 1 to {ROLE_BYTES_MAX} bytes, and no control character");
+    role.map(Into::into).ok_or_else(flaw)
 }

@@ -9,8 +9,8 @@ use ureq::http::{Method, Response};
 
 use super::Node;
 use super::answer::Answer;
-use super::node::Trouble;
 use super::subscriptions::Named;
+use crate::Trouble;
 
 /// Of a payload in the table. JSON has all of it.
 const SHOWN_BYTES_MAX: usize = 200;

@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use geminga_broker::policy::Form;
-use geminga_broker::{NamespaceName, POLICIES, Policy, TenantName, TopicName};
+use geminga_broker::{POLICIES, Policy};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
 use super::answer::{Answer, members};
 use super::input::read_json;
-use super::names::{domain, encoded, in_path, namespace_path, tenant_path, topic_path};
+use super::level::{Level, Place};
+use super::names::encoded;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -43,6 +44,8 @@ pub(super) enum Command {
     Remove {
         #[arg(value_parser = named)]
         policy: &'static Policy,
+        /// Of a policy that is a map, only this entry, such as message_age of backlogQuota
+        entry: Option<String>,
         #[command(flatten)]
         place: Place,
     },
@@ -55,80 +58,6 @@ pub(super) struct Reading {
     /// Show what is in force there, from whichever level
     #[arg(long)]
     applied: bool,
-}
-
-#[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-pub(super) struct Place {
-    /// For all of this tenant's namespaces
-    #[arg(long, value_parser = TenantName::new)]
-    tenant: Option<TenantName>,
-    /// For all the topics of TENANT/NAMESPACE
-    #[arg(long, value_parser = NamespaceName::parse)]
-    namespace: Option<NamespaceName>,
-    /// For this topic
-    #[arg(long, value_parser = TopicName::parse)]
-    topic: Option<TopicName>,
-}
-
-enum Level {
-    Tenant(TenantName),
-    Namespace(NamespaceName),
-    Topic(TopicName),
-}
-
-impl Place {
-    fn level(self) -> Level {
-        (self.topic.map(Level::Topic))
-            .or(self.namespace.map(Level::Namespace))
-            .or(self.tenant.map(Level::Tenant))
-            .expect("clap requires one")
-    }
-}
-
-impl Level {
-    fn kind(&self) -> &'static str {
-        match self {
-            Self::Tenant(_) => "tenant",
-            Self::Namespace(_) => "namespace",
-            Self::Topic(_) => "topic",
-        }
-    }
-
-    fn above(&self) -> Option<Self> {
-        match self {
-            Self::Tenant(_) => None,
-            Self::Namespace(namespace) => Some(Self::Tenant(namespace.tenant())),
-            Self::Topic(topic) => Some(Self::Namespace(topic.namespace())),
-        }
-    }
-
-    /// An object, by the policies' names.
-    fn policies(&self, node: &Node, applied: bool) -> Result<Value> {
-        let place = match self {
-            Self::Tenant(tenant) => encoded(&tenant.to_string()),
-            Self::Namespace(namespace) => in_path(namespace),
-            Self::Topic(topic) => {
-                let (namespace, local) = (in_path(&topic.namespace()), encoded(topic.local_name()));
-                format!("{namespace}/{}/{local}", domain(topic))
-            }
-        };
-        node.get(&format!("/geminga/v1/policies/{place}?applied={applied}"))
-    }
-
-    fn path(&self, policy: &Policy) -> Result<String> {
-        Ok(match (self, policy.topic_route) {
-            (Self::Tenant(tenant), _) => format!("{}/{}", tenant_path(tenant), policy.name),
-            (Self::Namespace(namespace), _) => {
-                format!("{}/{}", namespace_path(namespace), policy.name)
-            }
-            (Self::Topic(topic), Some(route)) => format!("{}/{route}", topic_path(topic)),
-            (Self::Topic(_), None) => bail!(
-                "{} is set on a namespace or a tenant, not on a topic",
-                policy.name
-            ),
-        })
-    }
 }
 
 /// Whatever its case, and with or without hyphens.
@@ -193,7 +122,21 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
             }
             Answer::done(format!("Set {} on the {}.", policy.name, level.kind()))
         }
-        Command::Remove { policy, place } => {
+        Command::Remove {
+            policy,
+            entry: Some(entry),
+            place,
+        } => {
+            let (level, name) = (place.level(), policy.name);
+            let route = entry_route(policy, &entry);
+            let route = route.with_context(|| format!("{name} can only be removed as a whole"))?;
+            node.ask(Method::DELETE, &(level.path(policy)? + &route))?;
+            Answer::done(format!(
+                "Removed {entry} from the {}'s {name}.",
+                level.kind()
+            ))
+        }
+        Command::Remove { policy, place, .. } => {
             let level = place.level();
             for (route, _) in parts(policy, &level.policies(node, false)?[policy.name]) {
                 node.ask(Method::DELETE, &(level.path(policy)? + &route))?;

@@ -1,0 +1,123 @@
+//! The `[auth]` table of the configuration.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{ROLE_BYTES_MAX, is_role};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub token_secret_file: Option<PathBuf>,
+    pub token_public_key_file: Option<PathBuf>,
+    /// A file or a URL.
+    pub token_jwks: Option<String>,
+    pub token_jwks_ca_file: Option<PathBuf>,
+    pub token_jwks_refresh_seconds: NonZeroU32,
+    pub token_audience: Option<String>,
+    pub token_issuer: Option<String>,
+    pub token_role_claim: String,
+    pub token_clock_skew_seconds: u32,
+    pub htpasswd_file: Option<PathBuf>,
+    /// Whether the common name of a certificate that TLS has verified is a role.
+    pub certificates: bool,
+    #[serde(deserialize_with = "roles")]
+    pub superuser_roles: Vec<String>,
+    #[serde(deserialize_with = "roles")]
+    pub metrics_roles: Vec<String>,
+    pub anonymous_role: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            token_secret_file: None,
+            token_public_key_file: None,
+            token_jwks: None,
+            token_jwks_ca_file: None,
+            token_jwks_refresh_seconds: NonZeroU32::new(300).expect("it is not zero"),
+            token_audience: None,
+            token_issuer: None,
+            token_role_claim: "sub".into(),
+            token_clock_skew_seconds: 0,
+            htpasswd_file: None,
+            certificates: false,
+            superuser_roles: Vec::new(),
+            metrics_roles: Vec::new(),
+            anonymous_role: None,
+        }
+    }
+}
+
+/// A list, or one text with commas.
+fn roles<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    match serde_json::Value::deserialize(from)? {
+        serde_json::Value::String(text) if !text.starts_with('[') => {
+            let roles = text.split(',').map(str::trim);
+            Ok(roles.filter(|it| !it.is_empty()).map(Into::into).collect())
+        }
+        list => serde_json::from_value(list).map_err(|_| {
+            serde::de::Error::custom(r#"expected roles, as admin,ops or ["admin", "ops"]"#)
+        }),
+    }
+}
+
+impl Config {
+    pub fn is_on(&self) -> bool {
+        self.takes_tokens() || self.htpasswd_file.is_some() || self.certificates
+    }
+
+    pub(crate) fn takes_tokens(&self) -> bool {
+        self.token_secret_file.is_some()
+            || self.token_public_key_file.is_some()
+            || self.token_jwks.is_some()
+    }
+
+    pub(crate) fn jwks_url(&self) -> Option<&str> {
+        self.token_jwks.as_deref().filter(|it| it.contains("://"))
+    }
+
+    /// The message starts with the name of the field.
+    pub fn validate(&self) -> Result<(), String> {
+        const KEY: &str = "auth.token_secret_file, auth.token_public_key_file or auth.token_jwks";
+        const METHOD: &str = "auth.token_secret_file, or another method of authentication";
+        let usual = Self::default();
+        let key = (self.takes_tokens(), KEY);
+        let url = (self.jwks_url().is_some(), "a URL in auth.token_jwks");
+        let is_https = self.jwks_url().is_some_and(|it| it.starts_with("https:"));
+        let https = (is_https, "an https:// URL in auth.token_jwks");
+        let refreshes = self.token_jwks_refresh_seconds != usual.token_jwks_refresh_seconds;
+        let has_claim = self.token_role_claim != usual.token_role_claim;
+        let has_skew = self.token_clock_skew_seconds > 0;
+        let mut needs = vec![
+            (
+                "token_jwks_ca_file",
+                self.token_jwks_ca_file.is_some(),
+                https,
+            ),
+            ("token_jwks_refresh_seconds", refreshes, url),
+            ("token_audience", self.token_audience.is_some(), key),
+            ("token_issuer", self.token_issuer.is_some(), key),
+            ("token_role_claim", has_claim, key),
+            ("token_clock_skew_seconds", has_skew, key),
+        ];
+        for (field, roles) in [
+            ("superuser_roles", self.superuser_roles.as_slice()),
+            ("metrics_roles", self.metrics_roles.as_slice()),
+            ("anonymous_role", self.anonymous_role.as_slice()),
+        ] {
+            if !roles.iter().all(|role| is_role(role)) {
+                return Err(format!(
+                    "{field} takes names of 1 to {ROLE_BYTES_MAX} bytes without control characters"
+                ));
+            }
+            needs.push((field, !roles.is_empty(), (self.is_on(), METHOD)));
+        }
+        match (needs.iter()).find(|(_, is_set, (is_met, _))| *is_set && !is_met) {
+            Some((field, _, (_, need))) => Err(format!("{field} needs {need}")),
+            None => Ok(()),
+        }
+    }
+}
