@@ -28,7 +28,6 @@ pub(crate) enum Who {
     /// Credentials are not even looked at.
     Anyone,
     AnyRole,
-    #[allow(dead_code)]
     Metrics,
     Superuser,
     Admin,
@@ -130,7 +129,10 @@ impl Gate {
         let authorization = parts.headers.get(header::AUTHORIZATION);
         let proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), None);
         let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
-        let principal = principal.map_err(unauthenticated)?;
+        let principal = principal.map_err(|refusal| match refusal.is_temporary() {
+            true => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal),
+            false => unauthenticated(refusal),
+        })?;
         match self.check(&principal, who, parts).await {
             Ok(()) => Ok(Caller(Some(principal))),
             Err(error) if error.status == StatusCode::FORBIDDEN && principal.is_anonymous => {

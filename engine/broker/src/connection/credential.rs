@@ -43,7 +43,10 @@ async fn check(authenticator: Authenticator, proof: Proof) -> Result<Accepted, H
     let generation = authenticator.generation();
     let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
     Ok(Accepted {
-        principal: principal.map_err(|refusal| Hangup::Unauthenticated(refusal.to_string()))?,
+        principal: principal.map_err(|refusal| match refusal.is_temporary() {
+            true => Hangup::NotNow(refusal.to_string()),
+            false => Hangup::Unauthenticated(refusal.to_string()),
+        })?,
         proof,
         generation,
     })

@@ -21,6 +21,7 @@ mod unsupported;
 
 use geminga_netproto::link::LinkError;
 use geminga_netproto::pulsar::DecodeError;
+use geminga_netproto::pulsar::proto::{CommandError, ServerError};
 
 pub(crate) use self::handshake::accept;
 
@@ -37,6 +38,9 @@ enum Hangup {
     UnknownProducer(u64),
     #[error("{0}")]
     Unauthenticated(String),
+    /// The client is to try again.
+    #[error("{0}")]
+    NotNow(String),
     #[error("the client {0}")]
     Stalled(&'static str),
     #[error("the shard that served its topics hung up")]
@@ -46,6 +50,20 @@ enum Hangup {
 }
 
 impl Hangup {
+    /// What the client is told, if this is a refusal to serve it.
+    fn refusal(&self) -> Option<CommandError> {
+        let code = match self {
+            Self::Unauthenticated(_) => ServerError::AuthenticationError,
+            Self::NotNow(_) => ServerError::ServiceNotReady,
+            _ => return None,
+        };
+        Some(CommandError {
+            request_id: crate::outbox::UNASKED,
+            error: code.into(),
+            message: self.to_string(),
+        })
+    }
+
     fn log(&self, client: std::net::SocketAddr) {
         match self {
             Self::Link(LinkError::Closed | LinkError::Io(_)) | Self::Relay | Self::Stopping => {

@@ -74,6 +74,9 @@ impl Socket {
             Poll::Pending => self.poll(cx),
         })
         .await;
+        if let Some(refusal) = hangup.refusal() {
+            self.session.outbox.send(refusal);
+        }
         // The last answers go out if the socket takes them at once.
         let _ = self.write(&mut Context::from_waker(Waker::noop()));
         self.session.close();
