@@ -4,11 +4,13 @@
 //! from other threads are queued for one task. Its tasks also cost several cache misses a wake, and
 //! its queues keep the core for a whole millisecond. So it is left only the I/O.
 
+mod lanes;
+
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -17,15 +19,21 @@ use futures::task::AtomicWaker;
 use glommio::timer::Timer;
 use slab::Slab;
 
+use self::lanes::Lanes;
 use super::core::{SHORTEST_SLEEP, arm};
 use super::watchdog::Pulse;
 use crate::backend::{BoxedTask, with_core};
+use crate::lane::{COMMON, LaneId};
 use crate::task::SLICE;
 use crate::trail::{Trail, prefetch, touch};
 use crate::{Durations, Load, time};
 
 /// While both queues have work, the foreground gets this many times the background's share.
 const FOREGROUND_SHARES: u32 = 5;
+
+/// While lanes share the core, I/O is looked at after this much work. Otherwise a quiet lane's request,
+/// its write and its answer would each wait up to a millisecond for a busy one.
+const SHARED_IO_GAP: Duration = Duration::from_micros(50);
 
 /// Behind this many tasks, one has waited long enough for its memory to have left the cache.
 const LONG_QUEUE: usize = 8;
@@ -71,6 +79,8 @@ impl Wake for Door {
 struct TaskWaker {
     key: usize,
     queue: Queue,
+    /// Only its own thread looks.
+    lane: AtomicU32,
     /// It is queued already, or has ended. Only its own thread looks, and so needs no locked
     /// instruction, which would wait for every store before it.
     runnable: AtomicBool,
@@ -116,6 +126,15 @@ pub(crate) struct Scheduler {
     /// Keys. That of a task which has ended costs at most a needless poll of its successor.
     foreground: RefCell<VecDeque<usize>>,
     background: RefCell<VecDeque<usize>>,
+    /// While there are several, `foreground` holds the keys of just one.
+    lanes: RefCell<Lanes>,
+    has_lanes: Cell<bool>,
+    /// What the lanes have run for since glommio last had the core.
+    in_lanes: Cell<Duration>,
+    /// The lane of tasks that are spawned now.
+    spawning_into: Cell<LaneId>,
+    /// The lane that the running task has asked for.
+    moving_to: Cell<Option<LaneId>>,
     door: Arc<Door>,
     /// It is running, or glommio has been asked to run it.
     is_awake: Cell<bool>,
@@ -158,6 +177,11 @@ impl Scheduler {
             tasks: RefCell::default(),
             foreground: RefCell::default(),
             background: RefCell::default(),
+            lanes: RefCell::default(),
+            has_lanes: Cell::new(false),
+            in_lanes: Cell::default(),
+            spawning_into: Cell::new(COMMON),
+            moving_to: Cell::new(None),
             door: Arc::new(door),
             is_awake: Cell::new(false),
             hands_over: Cell::new(false),
@@ -171,10 +195,11 @@ impl Scheduler {
     /// Returns the task's key.
     pub(crate) fn spawn(&self, queue: Queue, future: BoxedTask) -> usize {
         let mut tasks = self.tasks.borrow_mut();
-        let key = tasks.vacant_key();
+        let (key, lane) = (tasks.vacant_key(), self.spawning_into.get());
         let state = Arc::new(TaskWaker {
             key,
             queue,
+            lane: lane.into(),
             runnable: AtomicBool::new(true),
             at_door: AtomicBool::new(false),
             door: self.door.clone(),
@@ -184,8 +209,31 @@ impl Scheduler {
             waker: Waker::from(state.clone()),
             state,
         }));
-        self.enqueue(key, queue);
+        self.enqueue(key, queue, lane);
         key
+    }
+
+    pub(crate) fn open_lane(&self) -> LaneId {
+        let mut lanes = self.lanes.borrow_mut();
+        let lane = lanes.open();
+        self.has_lanes.set(lanes.are_several());
+        lane
+    }
+
+    pub(crate) fn close_lane(&self, lane: LaneId) {
+        let mut lanes = self.lanes.borrow_mut();
+        lanes.close(lane);
+        if !lanes.are_several() && self.has_lanes.replace(false) {
+            lanes.merge_into(&mut self.foreground.borrow_mut());
+        }
+    }
+
+    pub(crate) fn spawn_into(&self, lane: LaneId) {
+        self.spawning_into.set(lane);
+    }
+
+    pub(crate) fn move_running_task(&self, lane: LaneId) {
+        self.moving_to.set(Some(lane));
     }
 
     pub(crate) fn set_handing_over(&self, hands_over: bool) {
@@ -200,7 +248,7 @@ impl Scheduler {
         Load {
             runs: self.runs.borrow().clone(),
             tasks: self.tasks.borrow().len(),
-            foreground_queue: self.foreground.borrow().len(),
+            foreground_queue: self.foreground.borrow().len() + self.lanes.borrow().queued(),
             background_queue: self.background.borrow().len(),
             wakes_from_other_threads: self.foreign_wakes(),
         }
@@ -222,15 +270,17 @@ impl Scheduler {
         let is_own = Arc::ptr_eq(&self.door, &task.door);
         if is_own && !task.runnable.load(Ordering::Relaxed) {
             task.runnable.store(true, Ordering::Relaxed);
-            self.enqueue(task.key, task.queue);
+            self.enqueue(task.key, task.queue, task.lane.load(Ordering::Relaxed));
         }
         is_own
     }
 
     #[inline]
-    fn enqueue(&self, key: usize, queue: Queue) {
+    fn enqueue(&self, key: usize, queue: Queue, lane: LaneId) {
         match queue {
             Queue::Background => self.background.borrow_mut().push_back(key),
+            _ if self.has_lanes.get()
+                && (self.lanes.borrow_mut()).divert(lane, key, self.hands_over.get()) => {}
             _ if self.hands_over.get() => {
                 self.heirs.update(|count| count + 1);
                 self.foreground.borrow_mut().push_front(key);
@@ -278,13 +328,17 @@ impl Scheduler {
             if glommio::executor().need_preempt() {
                 break true;
             }
+            if self.in_lanes.get() >= SHARED_IO_GAP {
+                break false;
+            }
         };
 
         let has_run = turns > 0;
         if has_run {
             self.runs.borrow_mut().record(began.elapsed(), 1);
         }
-        if shares.pause.is_none() && !self.background.borrow().is_empty() {
+        let is_cut_short = self.in_lanes.take() >= SHARED_IO_GAP;
+        if shares.pause.is_none() && (is_cut_short || !self.background.borrow().is_empty()) {
             shares.pause = Some(arm(cx, SHORTEST_SLEEP));
         }
         pulse.set_polling(false);
@@ -330,9 +384,23 @@ impl Scheduler {
         true
     }
 
-    /// In a long queue, the memory of each task is fetched while the one before it runs.
     #[inline]
     fn run_foreground(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
+        let began = self.has_lanes.get().then(|| {
+            (self.lanes.borrow_mut()).choose(&mut self.foreground.borrow_mut());
+            time::now()
+        });
+        let has_run = self.run_first(poll);
+        if let Some(took) = began.filter(|_| has_run).map(time::Instant::elapsed) {
+            self.lanes.borrow_mut().charge(took);
+            self.in_lanes.update(|time| time + took);
+        }
+        has_run
+    }
+
+    /// In a long queue, the memory of each task is fetched while the one before it runs.
+    #[inline]
+    fn run_first(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
         let keys = self.foreground.borrow();
         if keys.len() < LONG_QUEUE || keys[0] >= TRAILS_MAX {
             drop(keys);
@@ -376,7 +444,11 @@ impl Scheduler {
         touch(&*entry.state);
         touch(&*entry.future);
         entry.state.runnable.store(false, Ordering::Relaxed);
-        if poll(&mut entry).is_pending() {
+        let polled = poll(&mut entry);
+        if let Some(lane) = self.moving_to.take() {
+            entry.state.lane.store(lane, Ordering::Relaxed);
+        }
+        if polled.is_pending() {
             self.tasks.borrow_mut()[key] = Some(entry);
         } else {
             // Wakers may outlive the task. From here on they do nothing.
