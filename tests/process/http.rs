@@ -17,11 +17,11 @@ fn health_status_and_clusters_answer_once_ready() {
     );
     assert_eq!(server.http("GET", "/status.html", "").0, 200);
     assert_eq!(server.get_json("/admin/v2/clusters"), json!(["standalone"]));
-    // Pulsar's tools would take 404 to mean that there are no such groups.
-    let (status, body) = server.http("GET", "/admin/v2/resourcegroups", "");
+    // Pulsar's tools would take 404 to mean that there are no such functions.
+    let (status, body) = server.http("GET", "/admin/v3/functions", "");
     assert_eq!(status, 405);
     assert!(
-        body.contains("reason") && body.contains("/resourcegroups"),
+        body.contains("reason") && body.contains("/functions"),
         "{body}"
     );
     server.stop();

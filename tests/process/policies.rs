@@ -14,13 +14,13 @@ const TENANT: &str = "tenants/public";
 const NAMESPACE: &str = "namespaces/public/default";
 const TOPIC: &str = "persistent/public/default/t";
 
-fn ask(server: &Server, method: &str, path: &str, body: &str) -> (u16, String) {
+pub fn ask(server: &Server, method: &str, path: &str, body: &str) -> (u16, String) {
     server.http(method, &format!("/admin/v2/{path}"), body)
 }
 
 /// Each request is `METHOD PATH [BODY]`.
 #[track_caller]
-fn expect(server: &Server, requests: &[(u16, &str)]) {
+pub fn expect(server: &Server, requests: &[(u16, &str)]) {
     for &(status, request) in requests {
         let mut words = request.splitn(3, ' ');
         let mut word = || words.next().unwrap_or_default();
@@ -32,7 +32,7 @@ fn expect(server: &Server, requests: &[(u16, &str)]) {
 
 /// Null for an empty answer.
 #[track_caller]
-fn get(server: &Server, path: &str) -> Value {
+pub fn get(server: &Server, path: &str) -> Value {
     let (status, body) = ask(server, "GET", path, "");
     assert!(status < 300, "{path}: {status} {body}");
     serde_json::from_str(&body).unwrap_or_default()
@@ -191,16 +191,6 @@ fn bad_bodies_and_policies_that_would_be_ignored_are_refused() {
             (
                 413,
                 &post(&format!("properties {}", " ".repeat((256 << 10) + 1))),
-            ),
-            (
-                405,
-                &post(r#"publishRate {"publishThrottlingRateInMsg": 10}"#),
-            ),
-            (
-                405,
-                &post(
-                    r#"backlogQuota {"limitSize": 1024, "limitTime": -1, "policy": "producer_exception"}"#,
-                ),
             ),
             (405, &post(r#"permissions/alice ["consume"]"#)),
             (405, &post("offloadThreshold 0")),

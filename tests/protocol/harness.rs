@@ -21,6 +21,22 @@ pub const TOPIC: &str = "orders";
 /// Virtual time in which anything that is going to be sent has been.
 const QUIET: Duration = Duration::from_secs(8);
 
+pub fn options() -> Options {
+    Options {
+        cluster_name: "standalone".into(),
+        bind: ([0, 0, 0, 0], 6650).into(),
+        advertise: None,
+        journal_dir: "/data".into(),
+        ledger_dir: "/data".into(),
+        memory_bytes: 64 << 20,
+        storage: geminga_bookie::Config::tiny(),
+        log: Default::default(),
+        broker: Default::default(),
+        authenticator: None,
+        tls: None,
+    }
+}
+
 pub fn scenario(story: impl AsyncFn(&mut Server)) {
     scenario_with(|_| {}, story);
 }
@@ -28,19 +44,7 @@ pub fn scenario(story: impl AsyncFn(&mut Server)) {
 pub fn scenario_with(configure: impl Fn(&mut Options), story: impl AsyncFn(&mut Server)) {
     for seed in sim::seeds(3) {
         for shards in [1, 2] {
-            let mut options = Options {
-                cluster_name: "standalone".into(),
-                bind: ([0, 0, 0, 0], 6650).into(),
-                advertise: None,
-                journal_dir: "/data".into(),
-                ledger_dir: "/data".into(),
-                memory_bytes: 64 << 20,
-                storage: geminga_bookie::Config::tiny(),
-                log: Default::default(),
-                broker: Default::default(),
-                authenticator: None,
-                tls: None,
-            };
+            let mut options = options();
             configure(&mut options);
             sim::run(seed, async {
                 let mut server = Server {

@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 use crate::access::{Caller, Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Body, Deletion, Query, Scope, Tenant, path};
-use crate::{Api, NAMESPACE, TENANT, operations};
+use crate::{Api, NAMESPACE, TENANT, operations, policies};
 
 const DELETIONS_AT_ONCE: usize = 16;
 
@@ -174,7 +174,7 @@ async fn create(
     }
     let bundles = bundles.unwrap_or(bare_bundles).count()?;
     api.broker
-        .create_namespace(scope.namespace, fields, bundles)
+        .create_namespace_as(policies::setter(&caller), scope.namespace, fields, bundles)
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,11 +9,12 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, post};
 use geminga_broker::permission::SUBSCRIPTION_ROLES;
-use geminga_broker::policy::{Change, Form};
+use geminga_broker::policy::{Change, Form, Setter};
+use geminga_broker::quota::RESOURCE_GROUP;
 use geminga_broker::{BrokerError, Level, POLICIES, Policy, TenantName};
 use serde_json::{Map, Value};
 
-use crate::access::{Routes, Who};
+use crate::access::{Caller, Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{self, Body, Query, Scope, Topic};
 use crate::{Api, NAMESPACE, TENANT, TOPIC};
@@ -59,6 +60,9 @@ pub(crate) fn routes() -> Routes<Api> {
                         changing(policy),
                         who,
                     ),
+                    _ if policy.name == RESOURCE_GROUP => router
+                        .route(&path, get(group).merge(changing(policy)), who)
+                        .route(&format!("{path}/{{key}}"), post(join_group), who),
                     _ => router.route(&path, reading.merge(changing(policy)), who),
                 };
         }
@@ -78,7 +82,9 @@ pub(crate) fn routes() -> Routes<Api> {
 }
 
 /// The level that a path names, and the other parts of the path and the query.
+#[derive(Clone)]
 struct Request {
+    setter: Setter,
     level: Level,
     path: BTreeMap<String, String>,
     query: BTreeMap<String, String>,
@@ -99,11 +105,24 @@ impl FromRequestParts<Api> for Request {
             )?)
         };
         let Query(query) = Query::from_request_parts(parts, api).await?;
-        let request = Self { level, path, query };
+        let setter = setter(parts.extensions.get().expect("every route is guarded"));
+        let request = Self {
+            setter,
+            level,
+            path,
+            query,
+        };
         if request.asks_for("isGlobal") {
             return Err(BrokerError::Unsupported("policies shared between clusters").into());
         }
         Ok(request)
+    }
+}
+
+pub(crate) fn setter(caller: &Caller) -> Setter {
+    match caller.is_superuser() {
+        true => Setter::Superuser,
+        false => Setter::TenantAdmin,
     }
 }
 
@@ -182,7 +201,7 @@ fn setting(policy: &'static Policy) -> MethodRouter<Api> {
             }
             (None, value) => Change::Set(value),
         };
-        apply(api, request.level, policy, change).await
+        apply(api, request, policy, change).await
     };
     post(set).put(set)
 }
@@ -192,7 +211,7 @@ fn changing(policy: &'static Policy) -> MethodRouter<Api> {
         let change = request
             .entry(policy)
             .map_or(Change::Remove, Change::RemoveEntry);
-        apply(api, request.level, policy, change)
+        apply(api, request, policy, change)
     })
 }
 
@@ -203,20 +222,35 @@ async fn revoke(api: State<Api>, request: Request) -> Result<StatusCode, ApiErro
         None => Change::RemoveItem("subscription".into(), request.part("key")),
     };
     let policy = Policy::named(SUBSCRIPTION_ROLES).expect("the table has subscriptions' roles");
-    apply(api, request.level, policy, change).await
+    apply(api, request, policy, change).await
 }
 
 async fn apply(
     State(api): State<Api>,
-    level: Level,
+    request: Request,
     policy: &'static Policy,
     change: Change,
 ) -> Result<StatusCode, ApiError> {
     api.broker
-        .change_policy(level, policy, change)
+        .change_policy_as(request.setter, request.level, policy, change)
         .await
         .map_err(refusal)?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn membership() -> &'static Policy {
+    Policy::named(RESOURCE_GROUP).expect("the table has resource groups")
+}
+
+/// As plain text.
+async fn group(State(api): State<Api>, request: Request) -> Result<Response, ApiError> {
+    let name = api.broker.policy(request.level, membership(), false).await;
+    Ok(as_text(&name.map_err(refusal)?.unwrap_or_default()))
+}
+
+async fn join_group(api: State<Api>, request: Request) -> Result<StatusCode, ApiError> {
+    let change = Change::Set(request.part("key").into());
+    apply(api, request, membership(), change).await
 }
 
 fn properties() -> &'static Policy {
@@ -230,26 +264,25 @@ async fn property(State(api): State<Api>, request: Request) -> Result<Response, 
         .policy(request.level.clone(), properties(), false)
         .await
         .map_err(refusal)?;
-    Ok(
-        match all.unwrap_or_default()[request.part("key")].as_str() {
-            Some(value) => value.to_owned().into_response(),
-            None => StatusCode::NO_CONTENT.into_response(),
-        },
-    )
+    Ok(as_text(&all.unwrap_or_default()[request.part("key")]))
+}
+
+fn as_text(value: &Value) -> Response {
+    match value.as_str() {
+        Some(text) => text.to_owned().into_response(),
+        None => StatusCode::NO_CONTENT.into_response(),
+    }
 }
 
 async fn set_property(api: State<Api>, request: Request) -> Result<StatusCode, ApiError> {
     let entry = Map::from_iter([(request.part("key"), request.part("value").into())]);
-    apply(api, request.level, properties(), Change::AddEntries(entry)).await
+    apply(api, request, properties(), Change::AddEntries(entry)).await
 }
 
 /// Answers with the value that it had.
 async fn remove_property(api: State<Api>, request: Request) -> Result<Response, ApiError> {
-    let (level, change) = (
-        request.level.clone(),
-        Change::RemoveEntry(request.part("key")),
-    );
-    let before = property(api.clone(), request).await?;
-    apply(api, level, properties(), change).await?;
+    let change = Change::RemoveEntry(request.part("key"));
+    let before = property(api.clone(), request.clone()).await?;
+    apply(api, request, properties(), change).await?;
     Ok(before)
 }

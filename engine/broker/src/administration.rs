@@ -7,7 +7,7 @@ use geminga_shard::ShardId;
 use serde_json::{Map, Value};
 
 use crate::catalog::Catalog;
-use crate::policy::{self, Limits};
+use crate::policy::{self, Limits, Setter};
 use crate::{
     BrokerError, BrokerHandle, Domain, NamespaceName, Owner, Tenant, TenantName, TopicDefinition,
     TopicName, cluster,
@@ -53,16 +53,27 @@ impl BrokerHandle {
             .await
     }
 
-    /// `fields` are its first policies, as in [`BrokerHandle::policy_fields`].
+    /// As a superuser.
     pub async fn create_namespace(
         &self,
         name: NamespaceName,
         fields: Map<String, Value>,
         bundles: Option<u32>,
     ) -> Result<(), BrokerError> {
+        (self.create_namespace_as(Setter::Superuser, name, fields, bundles)).await
+    }
+
+    /// `fields` are its first policies, as in [`BrokerHandle::policy_fields`].
+    pub async fn create_namespace_as(
+        &self,
+        setter: Setter,
+        name: NamespaceName,
+        fields: Map<String, Value>,
+        bundles: Option<u32>,
+    ) -> Result<(), BrokerError> {
         let bundles = cluster::creating_bundles(&name, bundles)?;
         self.call(ShardId(0), async move |broker| {
-            let policies = policy::from_fields(fields, &Limits::of(&broker))?;
+            let policies = policy::from_fields(fields, setter, &Limits::of(&broker))?;
             broker
                 .topics
                 .catalog

@@ -10,6 +10,7 @@ use geminga_shard::{Budget, BufferPool, ShardId, spawn_background};
 
 use crate::catalog::Catalog;
 use crate::cluster::{self, Ownership};
+use crate::quota::{self, Groups, Tenants};
 use crate::tasks::Tasks;
 use crate::topic::{Intake, Shared, Topics};
 use crate::{BrokerHandle, Config, schema, sweep};
@@ -54,8 +55,8 @@ impl BrokerSeed {
         let authorizes = handle.identity().authenticator.is_some();
         let broker = Rc::new(Broker {
             shard,
-            handle,
-            pool,
+            handle: handle.clone(),
+            pool: pool.clone(),
             large_frames: Budget::new(memory_bytes / 4),
             topics: Topics::new(
                 Shared {
@@ -67,6 +68,9 @@ impl BrokerSeed {
                     delay_memory: Budget::new(memory_bytes / 10),
                     compaction_turn: Default::default(),
                     intake: Intake::new(memory_bytes),
+                    pool,
+                    tenants: Tenants::new(memory_bytes),
+                    groups: Groups::new(handle),
                     counters: Default::default(),
                 },
                 catalog,
@@ -85,6 +89,7 @@ impl BrokerSeed {
         broker
             .tasks
             .spawn(cluster::release_lost_topics(broker.clone()));
+        (broker.tasks).spawn(quota::share_with_other_brokers(broker.clone()));
         while let Some(Some(job)) = inbox.recv().await {
             job(&broker);
         }

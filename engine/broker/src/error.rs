@@ -58,6 +58,9 @@ pub enum BrokerError {
     Unsupported(&'static str),
     #[error("The disk is full; publishing resumes once consumers have drained some backlog")]
     DiskFull,
+    /// Unless it `is_final`, clients keep their messages and try again.
+    #[error("The topic's backlog has reached its quota of {quota}")]
+    BacklogFull { quota: String, is_final: bool },
     #[error("{0}; try again")]
     NotReady(&'static str),
     #[error("Metadata: {0}")]
@@ -74,6 +77,10 @@ impl BrokerError {
 
     pub(crate) fn id_in_use() -> Self {
         Self::NotAllowed("The id is in use for another topic on this connection".into())
+    }
+
+    pub(crate) fn no_group() -> Self {
+        Self::Missing("ResourceGroup does not exist".into())
     }
 
     pub(crate) fn unencrypted() -> Self {
@@ -104,7 +111,11 @@ impl BrokerError {
             | Self::NotAllowed(_)
             | Self::Unsupported(_) => ServerError::NotAllowedError,
             // The "hold" flavour: connected producers keep their messages and keep retrying.
-            Self::DiskFull => ServerError::ProducerBlockedQuotaExceededError,
+            Self::DiskFull
+            | Self::BacklogFull {
+                is_final: false, ..
+            } => ServerError::ProducerBlockedQuotaExceededError,
+            Self::BacklogFull { .. } => ServerError::ProducerBlockedQuotaExceededException,
             Self::NotReady(_) => ServerError::ServiceNotReady,
             Self::SubscriptionInUse | Self::Metadata(_) => ServerError::MetadataError,
             Self::Storage(_) => ServerError::PersistenceError,

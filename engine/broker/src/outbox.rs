@@ -2,19 +2,22 @@
 //!
 //! A task behind it, the socket's or a relay's, moves the queued bytes on.
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::Waker;
+use std::time::Duration;
 
 use bytes::Bytes;
 use geminga_auth::Principal;
 use geminga_netproto::link::SendQueue;
 use geminga_netproto::pulsar::{self, Command};
 use geminga_shard::sync::Notify;
+use geminga_shard::time::{self, Instant};
 use geminga_shard::{Budget, BufferPool};
 
 use crate::line::{Line, Waiter};
+use crate::quota::Tenancy;
 
 /// Dispatch fills the queue to here. It makes a full write.
 pub(crate) const DISPATCH_BYTES_MAX: usize = 512 << 10;
@@ -41,6 +44,12 @@ pub(crate) struct Outbox {
     memory: Budget,
     /// Bytes published and not yet answered.
     publishing_bytes: Cell<usize>,
+    /// Bytes of sends that a rate holds up.
+    held_bytes: Cell<usize>,
+    /// When they last became too many or ceased to be, and which.
+    overfull: Cell<Option<(Instant, bool)>>,
+    /// Of the first topic that it was let into. Its work counts as that tenant's.
+    tenancy: OnceCell<Rc<Tenancy>>,
     /// Other requests not yet answered.
     requests: Cell<usize>,
     probed: Cell<bool>,
@@ -58,6 +67,9 @@ impl Outbox {
             line: RefCell::default(),
             extra_bytes: Cell::new(0),
             publishing_bytes: Cell::new(0),
+            held_bytes: Cell::new(0),
+            overfull: Cell::new(None),
+            tenancy: OnceCell::new(),
             requests: Cell::new(0),
             probed: Cell::new(false),
             probe_ended: Notify::default(),
@@ -126,6 +138,36 @@ impl Outbox {
     pub fn end_publish(&self, bytes: usize) {
         self.publishing_bytes.update(|held| held - bytes);
         self.attention.notify_all();
+    }
+
+    pub fn change_held(&self, by_bytes: isize, bytes_max: usize) {
+        (self.held_bytes).update(|held| held.saturating_add_signed(by_bytes));
+        let is_overfull = self.held_bytes.get() >= bytes_max;
+        if is_overfull != self.holds_too_much() {
+            self.overfull.set(Some((time::now(), is_overfull)));
+            self.attention.notify_all();
+        }
+    }
+
+    pub fn holds_sends(&self) -> bool {
+        self.held_bytes.get() > 0
+    }
+
+    pub fn holds_too_much(&self) -> bool {
+        matches!(self.overfull.get(), Some((_, true)))
+    }
+
+    /// Whether what is read now may have waited in the socket for long.
+    pub fn held_too_much_within(&self, time: Duration) -> bool {
+        (self.overfull.get()).is_some_and(|(at, is_still)| is_still || at.elapsed() < time)
+    }
+
+    pub fn tenancy(&self) -> Option<&Rc<Tenancy>> {
+        self.tenancy.get()
+    }
+
+    pub fn note_tenancy(&self, tenancy: &Rc<Tenancy>) {
+        self.tenancy.get_or_init(|| tenancy.clone());
     }
 
     pub fn requests(&self) -> usize {

@@ -40,7 +40,11 @@ impl Catalog {
             let creation = self
                 .creating(key(name), value, format!("Namespace {name}"))
                 .await?;
-            if self.commit(creation.and(parent).and(also.clone())).await? {
+            let joining = self.joining(&Map::new(), first_policies).await?;
+            if self
+                .commit(creation.and(parent).and(joining).and(also.clone()))
+                .await?
+            {
                 return Ok(());
             }
         }

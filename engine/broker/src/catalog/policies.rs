@@ -91,10 +91,9 @@ impl Catalog {
                 return Ok(());
             }
             let value = bounded(Fields::encode(&after), "Policies")?;
-            if self
-                .commit(unchanged.put(key(level), value).and(owner))
-                .await?
-            {
+            let joining = self.joining(&before, &after).await?;
+            let change = unchanged.put(key(level), value).and(owner).and(joining);
+            if self.commit(change).await? {
                 return Ok(());
             }
         }

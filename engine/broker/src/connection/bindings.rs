@@ -116,6 +116,12 @@ impl<T: Attachment> Bindings<T> {
     }
 
     /// In the order of their ids.
+    pub fn picked(&self, picks: impl Fn(&T) -> bool) -> impl Iterator<Item = Rc<T>> {
+        let values = (self.bound.iter()).filter_map(|(id, it)| Some((*id, it.value.clone()?)));
+        BTreeMap::from_iter(values.filter(|(_, value)| picks(value))).into_values()
+    }
+
+    /// In the order of their ids.
     pub fn drain(&mut self) -> impl Iterator<Item = Rc<T>> + use<T> {
         BTreeMap::from_iter(std::mem::take(&mut self.bound))
             .into_values()

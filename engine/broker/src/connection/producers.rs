@@ -182,9 +182,22 @@ impl Session {
         }
         self.release(Id::Producer(command.producer_id));
         match producer.and_then(|producer| Some((producer.topic()?, producer))) {
-            Some((topic, producer)) => topic.close_producer(&producer, request),
+            Some((topic, producer)) => {
+                topic.close_producer(&producer, request);
+                if producer.has_held_sends() {
+                    self.note_leaving(producer);
+                }
+            }
             None => request.conclude(Ok(())),
         }
+    }
+
+    fn note_leaving(&self, producer: Rc<Producer>) {
+        let mut leaving = self.leaving.borrow_mut();
+        if leaving.len() == leaving.capacity() {
+            leaving.retain(|it| it.has_held_sends());
+        }
+        leaving.push(producer);
     }
 }
 

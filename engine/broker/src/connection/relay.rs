@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use geminga_netproto::pulsar::{Command, Frame};
+use geminga_shard::lane::Lane;
 use geminga_shard::mailbox::{self, Receiver, Sender};
 use geminga_shard::{ShardId, time};
 
@@ -17,7 +18,7 @@ use super::Hangup;
 use super::session::{Id, Session};
 use crate::broker::Broker;
 use crate::outbox::{Client, Outbox};
-use crate::{BrokerError, TopicName};
+use crate::{BrokerError, TenantName, TopicName};
 
 /// One batch to work on while the next is filled.
 const BATCHES_QUEUED: usize = 2;
@@ -30,6 +31,10 @@ struct Answers {
     handled: u64,
     /// Asks for a batch of commands, even an empty one, when the client next shows life.
     probe: bool,
+    /// A rate holds up some of the connection's sends.
+    holds_sends: bool,
+    /// Said once, when it has become known.
+    tenant: Option<TenantName>,
 }
 
 struct Relay {
@@ -40,6 +45,7 @@ struct Relay {
     forwarded: u64,
     probing: bool,
     owes_sign_of_life: bool,
+    holds_sends: bool,
 }
 
 struct Route {
@@ -109,6 +115,10 @@ impl Relays {
         None
     }
 
+    pub fn hold_sends(&self) -> bool {
+        self.relays.values().any(|relay| relay.holds_sends)
+    }
+
     pub fn heard_from_client(&mut self) {
         for relay in self.relays.values_mut() {
             relay.owes_sign_of_life |= std::mem::take(&mut relay.probing);
@@ -139,9 +149,9 @@ impl Relays {
     pub fn poll_collect(
         &mut self,
         cx: &mut Context<'_>,
-        outbox: &Outbox,
+        session: &Session,
     ) -> Poll<Result<(), Hangup>> {
-        let last_taken = self.last_taken;
+        let (outbox, last_taken) = (&session.outbox, self.last_taken);
         for wrapped in [false, true] {
             let relays = self
                 .relays
@@ -162,6 +172,10 @@ impl Relays {
                     }) {
                         self.routes.remove(&id);
                     }
+                }
+                relay.holds_sends = answers.holds_sends;
+                if let Some(tenant) = answers.tenant {
+                    outbox.note_tenancy(&session.broker.topics.shared.tenants.get(tenant));
                 }
                 if answers.probe {
                     relay.probing = true;
@@ -225,6 +239,7 @@ impl Relay {
             forwarded: 0,
             probing: false,
             owes_sign_of_life: false,
+            holds_sends: false,
         }
     }
 }
@@ -236,6 +251,8 @@ struct FarEnd {
     answers: Sender<Answers>,
     handled: u64,
     probe_sent: bool,
+    /// Not yet told to the socket's end.
+    tenant: Option<TenantName>,
 }
 
 impl FarEnd {
@@ -253,7 +270,9 @@ impl FarEnd {
             answers,
             handled: 0,
             probe_sent: false,
+            tenant: None,
         };
+        Lane::guests().enter();
         if let Err(hangup) = poll_fn(|cx| end.poll(cx)).await {
             hangup.log(end.session.outbox.client.address);
         }
@@ -261,8 +280,15 @@ impl FarEnd {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Hangup>> {
+        if let Some(tenant) = self.session.enter_lane() {
+            self.tenant = Some(tenant.clone());
+        }
         self.send_answers(cx);
         let session = &self.session;
+        // The socket has gone, and its last acks wait behind sends whose receipts nobody would get.
+        if session.outbox.holds_too_much() && self.answers.is_closed() {
+            session.drop_held_sends();
+        }
         if session.outbox.offer_room() {
             cx.waker().wake_by_ref();
         }
@@ -303,6 +329,8 @@ impl FarEnd {
             released: self.session.take_released(),
             handled: self.handled,
             probe,
+            holds_sends: outbox.holds_sends(),
+            tenant: self.tenant.take(),
         };
         // If the socket has gone, its commands end next.
         let _ = self.answers.try_send(answers);

@@ -1,16 +1,18 @@
 //! One connection's commands on one shard, whether they came from the socket or through a relay.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use geminga_netproto::pulsar::proto::CommandPong;
 use geminga_netproto::pulsar::{Command, Frame};
+use geminga_shard::lane::Lane;
 
 use super::bindings::Bindings;
 use super::listing::Watchers;
 use super::{Hangup, lookup, unsupported};
+use crate::TenantName;
 use crate::broker::Broker;
 use crate::outbox::{DISPATCH_BYTES_MAX, EXTRA_BYTES_MAX, Outbox};
 use crate::subscription::Consumer;
@@ -36,10 +38,13 @@ pub(super) struct Session {
     pub producers: RefCell<Bindings<Producer>>,
     /// The producers that are being opened, by id, so that closing one can end its wait.
     pub joining: RefCell<BTreeMap<u64, Rc<Producer>>>,
+    /// Those that have been closed, but may still have sends that a rate holds up.
+    pub leaving: RefCell<Vec<Rc<Producer>>>,
     pub consumers: RefCell<Bindings<Consumer>>,
     pub watchers: Watchers,
     /// Behind a relay: the ids that its other end may no longer need to route.
     released: Option<RefCell<Vec<Id>>>,
+    is_in_lane: Cell<bool>,
 }
 
 impl Session {
@@ -49,9 +54,11 @@ impl Session {
             outbox,
             producers: RefCell::default(),
             joining: RefCell::default(),
+            leaving: RefCell::default(),
             consumers: RefCell::default(),
             watchers: Watchers::default(),
             released: relayed.then(RefCell::default),
+            is_in_lane: Cell::new(false),
         })
     }
 
@@ -68,6 +75,7 @@ impl Session {
         let intake = &self.broker.topics.shared.intake;
         if self.outbox.requests() >= REQUESTS_MAX
             || self.outbox.publishing_bytes() >= intake.connection_bytes_max()
+            || self.outbox.holds_too_much()
         {
             return Poll::Pending;
         }
@@ -119,7 +127,30 @@ impl Session {
 
     pub fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(Rc<Self>) + 'static) {
         let session = self.clone();
-        self.broker.tasks.spawn(async move { work(session).await });
+        let spawn = || self.broker.tasks.spawn(async move { work(session).await });
+        match self.outbox.tenancy() {
+            Some(tenancy) => tenancy.lane.host(spawn),
+            None => Lane::guests().host(spawn),
+        }
+    }
+
+    /// For the task behind the outbox: has it take its turns as its tenant's, once that is known.
+    /// Returns the tenant if that has just happened.
+    #[inline]
+    pub fn enter_lane(&self) -> Option<&TenantName> {
+        let tenancy = self.outbox.tenancy()?;
+        (!self.is_in_lane.replace(true)).then(|| {
+            tenancy.lane.enter();
+            &tenancy.name
+        })
+    }
+
+    /// Lets go of the producers whose sends are held up, and of those sends.
+    pub fn drop_held_sends(&self) {
+        let holding = Vec::from_iter(self.producers.borrow().picked(Producer::has_held_sends));
+        for producer in self.leaving.take().into_iter().chain(holding) {
+            producer.detach();
+        }
     }
 
     pub fn knows(&self, id: Id) -> bool {
@@ -147,7 +178,7 @@ impl Session {
     }
 
     pub fn close(&self) {
-        let joining = self.joining.take().into_values();
+        let joining = self.joining.take().into_values().chain(self.leaving.take());
         for producer in joining.chain(self.producers.borrow_mut().drain()) {
             producer.detach();
         }

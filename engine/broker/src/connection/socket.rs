@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use geminga_netproto::link::{FrameReader, LinkError};
 use geminga_netproto::pulsar::{self, Command, proto::CommandPing};
+use geminga_shard::lane::Lane;
 use geminga_shard::time::{self, Instant, Sleep};
 
 use super::Hangup;
@@ -21,6 +22,10 @@ use super::session::Session;
 use super::transport::Transport;
 use crate::broker::Broker;
 use crate::outbox::Outbox;
+
+/// While sends are held up there is no hurry. Small reads keep the turns short, and the buffers of
+/// hundreds of paused connections small.
+const THROTTLED_READ_BYTES: usize = 32 << 10;
 
 pub(super) struct Socket {
     stream: Transport,
@@ -68,6 +73,7 @@ impl Socket {
     }
 
     pub async fn run(mut self) -> Hangup {
+        Lane::guests().enter();
         let mut stopping = self.session.broker.handle.disconnecting().wait();
         let Err(hangup) = poll_fn(|cx| match Pin::new(&mut stopping).poll(cx) {
             Poll::Ready(()) => Poll::Ready(Err(Hangup::Stopping)),
@@ -94,6 +100,7 @@ impl Socket {
             credential.poll(cx, &self.session.outbox)?;
         }
         self.write(cx)?;
+        self.session.enter_lane();
         self.session.outbox.watch(cx.waker());
         // After one read the task yields, so that the journal and other clients get their turns.
         let mut again = self.session.outbox.offer_room() | self.poll_read(cx)?.is_ready();
@@ -114,7 +121,7 @@ impl Socket {
 
     fn write(&mut self, cx: &mut Context<'_>) -> Result<(), Hangup> {
         let outbox = &self.session.outbox;
-        while outbox.has_room() && self.relays.poll_collect(cx, outbox)?.is_ready() {}
+        while outbox.has_room() && self.relays.poll_collect(cx, &self.session)?.is_ready() {}
         let more_to_collect = !outbox.has_room();
         let flushed = (outbox.queue().poll_flush(cx, &self.stream)).map_err(LinkError::from)?;
         // What is on its way to the disk is about to be dispatched.
@@ -137,6 +144,9 @@ impl Socket {
         self.paused = forwarded.is_pending() || !capacity;
         if self.paused {
             return Poll::Pending;
+        }
+        if self.session.outbox.holds_sends() || self.relays.hold_sends() {
+            self.frames.keep_reads_within(THROTTLED_READ_BYTES);
         }
         ready!(self.frames.poll_fill(cx, &self.stream))?;
         self.heard_from_client();

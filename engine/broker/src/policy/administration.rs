@@ -6,8 +6,12 @@ use futures::future::join_all;
 use geminga_shard::ShardId;
 use serde_json::{Map, Value, json};
 
-use super::{Change, Level, Limits, Policy, Unset, dynamic};
+use super::setter::SET_BY_ADMINS;
+use super::table::{BACKLOG_QUOTA, RETENTION};
+use super::{Change, Layers, Level, Limits, Policy, Setter, Unset, dynamic};
 use crate::broker::Broker;
+use crate::catalog::Fields;
+use crate::quota::RESOURCE_GROUP;
 use crate::{BrokerError, BrokerHandle, Config};
 
 impl Limits {
@@ -21,6 +25,20 @@ impl Limits {
     }
 }
 
+/// The reasons begin as Pulsar's do. The brokers' own retention does not count there either.
+fn check_retention(changed: &Policy, layers: Layers) -> Result<(), BrokerError> {
+    let reason = match changed.name {
+        BACKLOG_QUOTA => "Backlog Quota exceeds configured retention quota; raise that first",
+        RETENTION => "Retention Quota must exceed configured backlog quota; lower that first",
+        _ => return Ok(()),
+    };
+    let has_retention = layers.values(RETENTION).next().is_some();
+    match has_retention && layers.into_rules()?.backlog_outgrows_retention() {
+        true => Err(BrokerError::NotAllowed(reason.into())),
+        false => Ok(()),
+    }
+}
+
 impl BrokerHandle {
     /// What is set at the level or, if `applied`, what is in force there.
     pub async fn policy(
@@ -31,8 +49,9 @@ impl BrokerHandle {
     ) -> Result<Option<Value>, BrokerError> {
         self.call(ShardId(0), async move |broker| {
             let catalog = &broker.topics.catalog;
-            if let Some(value) = catalog.policies(&level).await?.remove(policy.name) {
-                return Ok(Some(value));
+            let set = catalog.policies(&level).await?.remove(policy.name);
+            if set.is_some() && !(applied && policy.is_limit) {
+                return Ok(set);
             }
             let unset = match level {
                 Level::Topic(_) if !applied => policy.unset_on_topic,
@@ -59,8 +78,9 @@ impl BrokerHandle {
         applied: bool,
     ) -> Result<Map<String, Value>, BrokerError> {
         self.in_catalog(async move |catalog| {
-            let set = catalog.policies(&level).await?;
+            let mut set = catalog.policies(&level).await?;
             if !applied {
+                set.remove(SET_BY_ADMINS);
                 return Ok(set);
             }
             let layers = catalog.layers(&level).await?;
@@ -70,10 +90,20 @@ impl BrokerHandle {
         .await
     }
 
-    /// All that is set at the level, as the fields of Pulsar's `Policies`.
+    /// All that is set at the level, and the resource group that it is in, as the fields of
+    /// Pulsar's `Policies`.
     pub async fn policy_fields(&self, level: Level) -> Result<Map<String, Value>, BrokerError> {
-        self.in_catalog(async move |catalog| Ok(super::to_fields(&catalog.policies(&level).await?)))
-            .await
+        let cluster_name = self.identity().cluster_name.clone();
+        self.in_catalog(async move |catalog| {
+            let (mut set, layers) = (
+                catalog.policies(&level).await?,
+                catalog.layers(&level).await?,
+            );
+            let group = layers.values(RESOURCE_GROUP).last();
+            set.extend(group.map(|group| (RESOURCE_GROUP.into(), group.clone())));
+            Ok(super::to_fields(&set, &cluster_name))
+        })
+        .await
     }
 
     /// Sets the policy that [`Policy::named`] finds.
@@ -88,9 +118,20 @@ impl BrokerHandle {
         self.change_policy(level, policy, Change::Set(value)).await
     }
 
-    /// This broker's topics follow the change once this has returned.
+    /// As a superuser.
     pub async fn change_policy(
         &self,
+        level: Level,
+        policy: &'static Policy,
+        change: Change,
+    ) -> Result<(), BrokerError> {
+        (self.change_policy_as(Setter::Superuser, level, policy, change)).await
+    }
+
+    /// This broker's topics follow the change once this has returned.
+    pub async fn change_policy_as(
+        &self,
+        setter: Setter,
         level: Level,
         policy: &'static Policy,
         change: Change,
@@ -101,8 +142,25 @@ impl BrokerHandle {
             let reason = format!("The {} policy cannot be set at that level", policy.name);
             return Err(BrokerError::Inapplicable(reason));
         }
-        self.edit_level(level, move |policies, limits| {
-            policy.change(policies, &change, limits)
+        self.edit_level(level.clone(), move |policies, limits, above| {
+            let with = |policies: &Map<String, Value>| {
+                let values = policies.clone();
+                above
+                    .clone()
+                    .with(&level, Some(Arc::new(Fields { values })))
+            };
+            if setter == Setter::TenantAdmin && with(policies).binds_admins(policy, level.depth()) {
+                return Err(BrokerError::Forbidden(format!(
+                    "A superuser has set the {} policy here or above",
+                    policy.name
+                )));
+            }
+            policy.change(policies, &change, limits)?;
+            setter.sign(policy, policies);
+            match change {
+                Change::Set(_) | Change::AddEntries(_) => check_retention(policy, with(policies)),
+                _ => Ok(()),
+            }
         })
         .await
     }
@@ -114,7 +172,7 @@ impl BrokerHandle {
         text: Option<String>,
     ) -> Result<(), BrokerError> {
         dynamic::check(&name, text.as_deref())?;
-        self.edit_level(Level::Brokers, move |settings, _| {
+        self.edit_level(Level::Brokers, move |settings, _, _| {
             match &text {
                 Some(text) => settings.insert(name.clone(), text.as_str().into()),
                 None => settings.remove(&name),
@@ -138,7 +196,9 @@ impl BrokerHandle {
     async fn edit_level(
         &self,
         level: Level,
-        edit: impl Fn(&mut Map<String, Value>, &Limits) -> Result<(), BrokerError> + Send + 'static,
+        edit: impl Fn(&mut Map<String, Value>, &Limits, &Layers) -> Result<(), BrokerError>
+        + Send
+        + 'static,
     ) -> Result<(), BrokerError> {
         if let Level::Topic(name) = &level
             && let Some((whole, _)) = name.as_partition()
@@ -150,8 +210,10 @@ impl BrokerHandle {
         // On a shard, so that a caller who gives up cannot leave a stored change unapplied.
         self.call(ShardId(0), async move |broker| {
             let limits = Limits::of(&broker);
-            let stored = (broker.topics.catalog)
-                .edit_policies(&level, |policies| edit(policies, &limits))
+            let catalog = &broker.topics.catalog;
+            let above = (catalog.layers(&level.parent().unwrap_or(Level::Brokers))).await?;
+            let stored = catalog
+                .edit_policies(&level, |policies| edit(policies, &limits, &above))
                 .await;
             // Even after an error, since the change may have been stored.
             let applied = broker.handle.reapply_policies(&level).await;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{POLICIES, Policy, Rules};
+use super::{Form, POLICIES, Policy, Rules, Setter};
 use crate::catalog::Fields;
 use crate::{BrokerError, Config, NamespaceName, TenantName, TopicName};
 
@@ -50,7 +50,7 @@ impl Level {
         }
     }
 
-    fn depth(&self) -> usize {
+    pub(super) fn depth(&self) -> usize {
         match self {
             Self::Brokers => 0,
             Self::Tenant(_) => 1,
@@ -116,18 +116,37 @@ impl Layers {
             let rules = self.clone().into_rules().ok()?;
             return Some(serde_json::json!(rules.schema_compatibility));
         }
-        (self
-            .policies()
-            .rev()
-            .find_map(|set| set.values.get(policy.name).cloned()))
-        .or_else(|| (policy.of_broker)(&self.config()))
+        let values = (1..self.set.len()).filter_map(|depth| self.value_at(depth, policy).cloned());
+        let nearest = values.reduce(|above, below| match (policy.form, above, below) {
+            (Form::EntryByQuery(..), Value::Object(mut entries), Value::Object(nearer)) => {
+                entries.extend(nearer);
+                entries.into()
+            }
+            (.., below) => below,
+        });
+        nearest.or_else(|| (policy.of_broker)(&self.config()))
+    }
+
+    /// A limit that a tenant's admins set gives way to a superuser's above it, even a later one.
+    fn value_at(&self, depth: usize, policy: &Policy) -> Option<&Value> {
+        let values = &self.set[depth].as_ref()?.values;
+        let is_overruled = Setter::of(policy, values)? == Setter::TenantAdmin
+            && self.binds_admins(policy, depth - 1);
+        values.get(policy.name).filter(|_| !is_overruled)
+    }
+
+    /// Whether a superuser has set this limit at that depth or above.
+    pub(super) fn binds_admins(&self, policy: &Policy, depth: usize) -> bool {
+        let mut sets = self.set[1..=depth].iter().flatten();
+        policy.is_limit
+            && sets.any(|set| Setter::of(policy, &set.values) == Some(Setter::Superuser))
     }
 
     pub fn into_rules(self) -> Result<Rules, BrokerError> {
         let mut rules = Rules::of_broker(&self.config());
-        for set in self.policies() {
+        for depth in 1..self.set.len() {
             for policy in POLICIES {
-                if let Some(value) = set.values.get(policy.name) {
+                if let Some(value) = self.value_at(depth, policy) {
                     policy.apply(value, &mut rules).ok_or_else(|| {
                         BrokerError::Metadata(format!(
                             "the stored {} policy is unreadable",

@@ -7,7 +7,9 @@ mod administration;
 pub mod dynamic;
 mod layers;
 mod persistence;
+mod quotas;
 mod rules;
+mod setter;
 mod settings;
 mod table;
 
@@ -19,6 +21,7 @@ pub(crate) use self::layers::Layers;
 pub use self::layers::Level;
 pub use self::rules::Compatibility;
 pub(crate) use self::rules::{InactiveTopic, Rules};
+pub use self::setter::Setter;
 pub use self::settings::InactiveMode;
 pub use self::table::POLICIES;
 use crate::{BrokerError, Config};
@@ -105,7 +108,11 @@ pub struct Policy {
     pub form: Form,
     /// Its field among all of a namespace's policies.
     field: Option<&'static str>,
+    /// In that field it is under the cluster's name.
+    by_cluster: bool,
     kind: Kind,
+    /// A tenant's admins may set it only where no superuser has: see [`Setter`].
+    is_limit: bool,
     /// A tenant's admins may not change it on a namespace, nor on a topic that inherits a value.
     pub(crate) for_superusers: bool,
     /// It is about authorization. Where that is off, only the values pass that ask nothing of it.
@@ -153,6 +160,16 @@ impl Policy {
             )),
             false => Ok(()),
         }
+    }
+
+    fn in_field(&self, field: Value, cluster_name: &str) -> Result<Value, BrokerError> {
+        if !self.by_cluster {
+            return Ok(field);
+        }
+        let only = field.as_object().filter(|clusters| clusters.len() == 1);
+        (only.and_then(|only| only.get(cluster_name)).cloned()).ok_or_else(|| {
+            self.malformed(format_args!("expected just this cluster, {cluster_name:?}"))
+        })
     }
 
     fn malformed(&self, error: impl std::fmt::Display) -> BrokerError {
@@ -234,9 +251,14 @@ impl Policy {
 }
 
 /// The policies that are set in one place as one object, each under its field's name.
-fn to_fields(policies: &Map<String, Value>) -> Map<String, Value> {
-    let set =
-        |policy: &Policy| Some((policy.field?.to_owned(), policies.get(policy.name)?.clone()));
+fn to_fields(policies: &Map<String, Value>, cluster_name: &str) -> Map<String, Value> {
+    let set = |policy: &Policy| {
+        let value = match policies.get(policy.name)? {
+            value if policy.by_cluster => serde_json::json!({ cluster_name: value }),
+            value => value.clone(),
+        };
+        Some((policy.field?.to_owned(), value))
+    };
     POLICIES.iter().filter_map(set).collect()
 }
 
@@ -244,6 +266,7 @@ fn to_fields(policies: &Map<String, Value>) -> Map<String, Value> {
 /// says nothing passes, even if it is not supported.
 pub(crate) fn from_fields(
     fields: Map<String, Value>,
+    setter: Setter,
     limits: &Limits,
 ) -> Result<Map<String, Value>, BrokerError> {
     let mut policies = Map::new();
@@ -251,7 +274,9 @@ pub(crate) fn from_fields(
         let policy = POLICIES.iter().find(|policy| policy.field == Some(&field));
         match policy {
             Some(policy) if asks_for(&field, &value) => {
+                let value = policy.in_field(value, &limits.cluster_name)?;
                 policy.change(&mut policies, &Change::Set(value), limits)?;
+                setter.sign(policy, &mut policies);
             }
             _ if is_blank(&value) || is_tools_default(&field, &value) => {}
             _ => {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Layers;
 use crate::Config;
+use crate::quota::{BacklogQuota, DispatchRate, Rate, SubscribeRate};
 
 /// `None` means no limit, or never.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +39,14 @@ pub(crate) struct Rules {
     /// The partitions that a missing topic is created with, if it may be.
     pub auto_create_topics: Option<u32>,
     pub topics_max: Option<u64>,
+    pub subscription_types: Option<Vec<String>>,
+    pub publish_rate: Option<Rate>,
+    pub dispatch_rate: Option<DispatchRate>,
+    pub subscription_dispatch_rate: Option<DispatchRate>,
+    pub subscribe_rate: Option<SubscribeRate>,
+    pub resource_group: Option<String>,
+    /// By measure.
+    pub backlog_quotas: [Option<BacklogQuota>; 2],
     /// What all this was made from, so that a change at one level needs no reading of the others.
     pub layers: Option<Layers>,
 }

@@ -5,6 +5,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::persistence::Persistence;
+use super::quotas::{
+    BacklogQuotas, DispatchRate, Group, OF_REPLICATOR, OF_SUBSCRIPTION, OF_TOPIC, PublishRate,
+    SubscribeRate, SubscriptionTypes,
+};
 use super::settings::{
     AutoSubscriptions, AutoTopics, BookieAffinity, DelayedDelivery, InactiveTopics, MessageSize,
     OldCompatibility, Properties, Replication, Retention,
@@ -15,6 +19,7 @@ use crate::permission::{
     Grants, PERMISSIONS, SUBSCRIPTION_MODE, SUBSCRIPTION_ROLES, SubscriptionMode,
     SubscriptionRoles, grants_all_to_anyone,
 };
+use crate::quota::RESOURCE_GROUP;
 
 /// Within one level, a later row overrides an earlier one.
 #[rustfmt::skip]
@@ -26,7 +31,7 @@ pub static POLICIES: &[Policy] = &[
         .about("Preferred bookie groups; no bookie is in one, so all are used")
         .for_superusers()
         .topic(None),
-    row("retention", Kind::of::<Retention>())
+    row(RETENTION, Kind::of::<Retention>())
         .about("Consumed data to keep; -1 is no limit")
         .field("retention_policies")
         .broker(|config| Some(json!(Retention::of(config)))),
@@ -85,6 +90,7 @@ pub static POLICIES: &[Policy] = &[
         .about("Most topics, counting each partition")
         .topic(None)
         .field("max_topics_per_namespace")
+        .limit()
         .unset(Unset::Json("0"))
         .broker(|config| Some(config.max_topics_per_namespace.into())),
     row("maxProducersPerTopic", Kind::Count(
@@ -93,6 +99,7 @@ pub static POLICIES: &[Policy] = &[
         .about("Most producers on a topic")
         .topic(Some("maxProducers"))
         .field("max_producers_per_topic")
+        .limit()
         .broker(|config| Some(config.max_producers_per_topic.into())),
     row("maxConsumersPerTopic", Kind::Count(
         |rules, count| rules.consumers_max = size(count),
@@ -100,18 +107,21 @@ pub static POLICIES: &[Policy] = &[
         .about("Most consumers on a topic")
         .topic(Some("maxConsumers"))
         .field("max_consumers_per_topic")
+        .limit()
         .broker(|config| Some(config.max_consumers_per_topic.into())),
     row("maxConsumersPerSubscription", Kind::Count(
         |rules, count| rules.consumers_per_subscription_max = size(count),
         "maxConsumersPerSubscription must be 0 or more"))
         .about("Most consumers on a subscription")
         .field("max_consumers_per_subscription")
+        .limit()
         .broker(|config| Some(config.max_consumers_per_subscription.into())),
     row("maxSubscriptionsPerTopic", Kind::Count(
         |rules, count| rules.subscriptions_max = size(count),
         "maxSubscriptionsPerTopic must be 0 or more"))
         .about("Most subscriptions on a topic")
         .field("max_subscriptions_per_topic")
+        .limit()
         .broker(|config| Some(config.max_subscriptions_per_topic.into())),
     row("maxUnackedMessagesPerConsumer", Kind::Count(
         |rules, count| rules.unacked_per_consumer_max = count,
@@ -119,6 +129,7 @@ pub static POLICIES: &[Policy] = &[
         .about("Unacknowledged messages at which a shared consumer is paused")
         .topic(Some("maxUnackedMessagesOnConsumer"))
         .field("max_unacked_messages_per_consumer")
+        .limit()
         .broker(|config| Some(config.max_unacked_per_consumer.into())),
     row("maxUnackedMessagesPerSubscription", Kind::Count(
         |rules, count| rules.unacked_per_subscription_max = count,
@@ -126,13 +137,16 @@ pub static POLICIES: &[Policy] = &[
         .about("Unacknowledged messages at which a shared subscription is paused")
         .topic(Some("maxUnackedMessagesOnSubscription"))
         .field("max_unacked_messages_per_subscription")
+        .limit()
         .broker(|config| Some(config.max_unacked_per_subscription.into())),
     row("maxMessageSize", Kind::of::<MessageSize>())
-        .about("Most bytes in a message"),
+        .about("Most bytes in a message")
+        .limit(),
     row("encryptionRequired", Kind::Flag(|rules, on| rules.encryption_required = on))
         .about("Whether producers must encrypt")
         .topic(None)
         .field("encryption_required")
+        .limit()
         .unset(Unset::Json("false"))
         .broker(|config| Some(config.encryption_required.into())),
 
@@ -189,17 +203,49 @@ pub static POLICIES: &[Policy] = &[
         .when_open(|mode| mode == "None")
         .unset(Unset::Json(r#""None""#)),
 
-    row("backlogQuota", Kind::Lacking("backlog quotas", quotas_are_unlimited))
+    row(BACKLOG_QUOTA, Kind::of::<BacklogQuotas>())
+        .about(r#"Most backlog, by size or by "message_age": {"destination_storage":{"limitSize":1000000,"policy":"producer_exception"}}"#)
         .field("backlog_quota_map")
         .form(Form::EntryByQuery("backlogQuotaType", "destination_storage"))
+        .limit()
         .unset_anywhere(Unset::Json("{}")),
-    row("publishRate", RATE).for_superusers(),
-    row("dispatchRate", RATE).for_superusers(),
-    row("subscriptionDispatchRate", RATE).for_superusers(),
-    row("replicatorDispatchRate", RATE).for_superusers(),
-    row("subscribeRate", RATE).for_superusers(),
-    row("subscriptionTypesEnabled", Kind::Lacking("limiting subscription types", is_blank))
+    row("publishRate", Kind::of::<PublishRate>())
+        .about(r#"What a topic takes each second: {"publishThrottlingRateInMsg":1000,"publishThrottlingRateInByte":-1}"#)
+        .field_by_cluster("publishMaxMessageRate")
+        .limit()
+        .for_superusers(),
+    row("dispatchRate", Kind::of::<DispatchRate<OF_TOPIC>>())
+        .about(r#"What a topic delivers: {"dispatchThrottlingRateInMsg":1000,"dispatchThrottlingRateInByte":-1,"ratePeriodInSecond":1}"#)
+        .field_by_cluster("topicDispatchRate")
+        .limit()
+        .for_superusers(),
+    row("subscriptionDispatchRate", Kind::of::<DispatchRate<OF_SUBSCRIPTION>>())
+        .about("The same, for each subscription")
+        .field_by_cluster("subscriptionDispatchRate")
+        .limit()
+        .for_superusers(),
+    row("replicatorDispatchRate", Kind::of::<DispatchRate<OF_REPLICATOR>>())
+        .about("The same, for each replicator; there are none")
+        .field_by_cluster("replicatorDispatchRate")
+        .limit()
+        .for_superusers(),
+    row("subscribeRate", Kind::of::<SubscribeRate>())
+        .about(r#"How often a consumer subscribes: {"subscribeThrottlingRatePerConsumer":10,"ratePeriodInSecond":30}"#)
+        .field_by_cluster("clusterSubscribeRate")
+        .limit()
+        .for_superusers(),
+    row(RESOURCE_GROUP, Kind::of::<Group>())
+        .about("The resource group whose rates the topics share")
+        .topic(None)
+        .field("resource_group_name")
+        .unset(Unset::Applied)
+        .for_superusers(),
+    row(SUBSCRIPTION_TYPES, Kind::of::<SubscriptionTypes>())
+        .about(r#"The only types that consumers may use: ["Shared","Key_Shared"]"#)
+        .field("subscription_types_enabled")
+        .limit()
         .unset(Unset::Json("[]")),
+
     row("offloadPolicies", Kind::Lacking("offloading", is_blank)),
     row("offloadThreshold", NEVER_OFFLOAD).topic(None).unset(Unset::Json("-1")),
     row("offloadThresholdInSeconds", NEVER_OFFLOAD).topic(None).unset(Unset::Json("-1")),
@@ -210,46 +256,19 @@ pub static POLICIES: &[Policy] = &[
 /// The one count that Pulsar's clients hold in 64 bits.
 pub(super) const COMPACTION: &str = "compactionThreshold";
 pub(super) const COMPATIBILITY: &str = "schemaCompatibilityStrategy";
-const RATE: Kind = Kind::Lacking("rate limits", rate_is_unlimited);
+pub(super) const BACKLOG_QUOTA: &str = "backlogQuota";
+pub(super) const RETENTION: &str = "retention";
+const SUBSCRIPTION_TYPES: &str = "subscriptionTypesEnabled";
 const NEVER_OFFLOAD: Kind = Kind::Lacking("offloading", |amount| amount == -1);
 
 /// Whether setting this value is Pulsar's way to remove the policy.
 pub(super) fn means_unset(policy: &Policy, value: &Value) -> bool {
     policy.name == COMPATIBILITY && value == "UNDEFINED"
+        || policy.name == SUBSCRIPTION_TYPES && is_blank(value)
 }
 
 fn size(count: Option<u64>) -> Option<usize> {
     count.and_then(|count| count.try_into().ok())
-}
-
-/// Whether `value` is an object in which no field that `is_limit` picks is above `none`.
-fn has_no_limit(value: &Value, is_limit: fn(&str) -> bool, none: i64) -> bool {
-    let is_none = |limit: &Value| limit.as_i64().is_some_and(|limit| limit <= none);
-    (value.as_object()).is_some_and(|fields| {
-        fields
-            .iter()
-            .all(|(name, limit)| !is_limit(name) || is_none(limit))
-    })
-}
-
-fn rate_is_unlimited(rate: &Value) -> bool {
-    has_no_limit(
-        rate,
-        |name| !matches!(name, "ratePeriodInSecond" | "relativeToPublishRate"),
-        0,
-    )
-}
-
-fn quotas_are_unlimited(quotas: &Value) -> bool {
-    quotas.as_object().is_some_and(|quotas| {
-        quotas.iter().all(|(kind, quota)| match kind.as_str() {
-            "destination_storage" => {
-                has_no_limit(quota, |name| matches!(name, "limit" | "limitSize"), -1)
-            }
-            "message_age" => has_no_limit(quota, |name| name == "limitTime", 0),
-            _ => false,
-        })
-    })
 }
 
 const fn row(name: &'static str, kind: Kind) -> Policy {
@@ -259,7 +278,9 @@ const fn row(name: &'static str, kind: Kind) -> Policy {
         topic_route: Some(name),
         form: Form::Body,
         field: None,
+        by_cluster: false,
         kind,
+        is_limit: false,
         for_superusers: false,
         when_open: None,
         of_broker: |_| None,
@@ -283,6 +304,20 @@ impl Policy {
     const fn field(self, field: &'static str) -> Self {
         Self {
             field: Some(field),
+            ..self
+        }
+    }
+
+    const fn field_by_cluster(self, field: &'static str) -> Self {
+        Self {
+            by_cluster: true,
+            ..self.field(field)
+        }
+    }
+
+    const fn limit(self) -> Self {
+        Self {
+            is_limit: true,
             ..self
         }
     }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use geminga_shard::time::{self, Instant};
 
+use super::pace::Pace;
 use crate::stats::{ActivityStats, Meter};
 
 /// A meter that also knows, to within a tick, when it last moved. Counting reads no clock.
@@ -81,7 +82,7 @@ impl Activity {
     }
 }
 
-/// A subscription's counts, which outlast its seeks.
+/// A subscription's counts, and what it owes its rate, which outlast its seeks.
 #[derive(Default)]
 pub(super) struct History {
     pub activity: Activity,
@@ -89,6 +90,9 @@ pub(super) struct History {
     pub expired: Tally,
     /// Messages of a non-persistent topic that no consumer had room for.
     pub dropped: Tally,
+    /// Entries that a backlog quota took.
+    pub evicted: Cell<u64>,
+    pub pace: Pace,
 }
 
 impl History {

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 
-use geminga_log::Offset;
+use geminga_log::{Log, Offset};
 
 use super::{Point, Subscription};
 use crate::BrokerError;
@@ -11,6 +11,11 @@ use crate::topic::Topic;
 impl Subscription {
     pub fn has_backlog(&self) -> bool {
         self.cursor.backlog() > 0
+    }
+
+    /// Of those that the log still has.
+    pub fn oldest_unacked(&self, log: &Log) -> Option<Offset> {
+        Some(self.cursor.next_unacked(log.start())).filter(|&offset| offset < log.end())
     }
 
     /// Counted from 0.
@@ -43,6 +48,16 @@ impl Subscription {
         self.ack_before(point);
         let entries = backlog - self.cursor.backlog();
         self.history.expired.count(entries);
+    }
+
+    /// Acks all before the offset for a backlog quota, and returns how many entries that was.
+    pub fn evict_before(&self, offset: Offset) -> u64 {
+        let entries = self.cursor.backlog_below(offset);
+        if entries > 0 {
+            self.ack_before(&offset.into());
+            self.history.evicted.update(|count| count + entries);
+        }
+        entries
     }
 
     fn ack_before(&self, point: &Point) {

@@ -216,6 +216,7 @@ impl<'a> Outgoing<'a> {
         consumer
             .permits
             .update(|held| held - i64::from(self.messages));
+        (subscription.history.pace).count(self.messages, payload.len());
         topic.outflow.count(self.messages, payload.len());
         topic.shared.counters.entries_out.update(|count| count + 1);
         for activity in [&consumer.activity, &subscription.history.activity] {

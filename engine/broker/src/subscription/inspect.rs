@@ -80,7 +80,7 @@ impl Subscription {
             subscription_properties: state.properties.clone(),
             consumers_after_mark_delete_position: Default::default(),
             activity: self.history.activity.stats(),
-            quotas: Default::default(),
+            quotas: self.quota_stats(),
             consumers: (state.consumers.values())
                 .map(|consumer| state.consumer_stats(consumer))
                 .collect(),

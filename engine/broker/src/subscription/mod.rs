@@ -9,6 +9,7 @@ mod backlog;
 mod consumer;
 mod inspect;
 mod last_id;
+mod pace;
 mod reading;
 mod requests;
 mod routing;
@@ -236,6 +237,7 @@ impl Subscription {
         self.cursor.set_idle_since_ms(None);
         state.consumers.insert(consumer.key, consumer.clone());
         drop(state);
+        consumer.outbox.note_tenancy(&topic.tenancy);
         self.wake(topic);
         Ok(consumer)
     }
@@ -297,14 +299,15 @@ impl Subscription {
         }
         // Consumers that take nothing must not hold read-ahead. A reader that is being waited
         // on is left alone, or a slow disk would never finish a read.
+        let can_take = |it: &Rc<Consumer>| it.is_ready() && !self.history.pace.is_waiting();
         match &mut state.delivery {
             Some(Delivery::Single(single))
-                if !sending && !single.dispatch.active().is_some_and(Recipient::is_ready) =>
+                if !sending && !single.dispatch.active().is_some_and(can_take) =>
             {
                 single.source.release()
             }
             Some(Delivery::Shared(shared)) => {
-                shared.tick(!sending && !state.consumers.values().any(Recipient::is_ready))
+                shared.tick(!sending && !state.consumers.values().any(can_take))
             }
             _ => {}
         }
@@ -314,7 +317,7 @@ impl Subscription {
         self.work.notify_all();
         if !std::mem::replace(&mut self.state.borrow_mut().running, true) {
             let (subscription, owner) = (self.clone(), topic.clone());
-            topic.tasks.spawn(poll_fn(move |cx| {
+            topic.spawn(poll_fn(move |cx| {
                 let polled = subscription.poll_work(cx, &owner);
                 owner.note_delivery();
                 polled

@@ -113,6 +113,8 @@ impl SingleDelivery {
             if !is_ready && (!lossy || active.permits.get() > 0) {
                 return Poll::Pending;
             }
+            let pace = &subscription.history.pace;
+            ready!(pace.poll_open_at(cx, || self.source.next_offset(), topic));
             if let Some((offset, entry)) = ready!(self.source.poll_unacked(cx, subscription))? {
                 let wanted = active.ranges.as_ref().is_none_or(|ranges| {
                     ranges.contains(routing::key_hash(

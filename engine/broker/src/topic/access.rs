@@ -118,6 +118,7 @@ impl Topic {
     async fn attach(self: &Rc<Self>, producer: &Rc<Producer>) -> Result<(), BrokerError> {
         let _changes = self.changes.lock().await;
         self.check_producer(producer)?;
+        self.check_backlog().await?;
         self.make_room_for(producer)?;
         if producer.is_exclusive() {
             let epoch = match self.standing.get().epoch {
@@ -141,6 +142,7 @@ impl Topic {
         self.check_producer(producer)?;
         (self.producers.attached.borrow_mut()).insert(producer.name.clone(), producer.clone());
         producer.topic.replace(Rc::downgrade(self));
+        producer.outbox.note_tenancy(&self.tenancy);
         Ok(())
     }
 

@@ -34,6 +34,7 @@ impl Topic {
             topic_epoch: self.standing.get().epoch,
             last_publish_timestamp: self.log.last_time_ms(),
             subscriptions,
+            quotas: self.quota_stats(),
             ..TopicStats::unused(deduplicates)
         })
     }

@@ -1,15 +1,18 @@
 //! A loaded topic: its log, its producers and subscriptions, and its life from load to unload.
 
 mod access;
+mod backlog;
 mod crowding;
 mod dedup;
 mod deletion;
+mod holding;
 mod inspect;
 mod intake;
 mod operations;
 mod policies;
 mod producer;
 mod publish;
+mod rates;
 mod reading;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
@@ -22,7 +25,7 @@ mod standing;
 mod subscribe;
 mod upkeep;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -35,20 +38,23 @@ use geminga_log::{Log, LogError, Logs, Offset, Position};
 use geminga_netproto::pulsar::proto::MessageIdData;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
-use geminga_shard::{Budget, spawn_background, touch};
+use geminga_shard::{Budget, BufferPool, spawn_background, touch};
 use tracing::{error, warn};
 
 use self::access::Producers;
+use self::backlog::Backlog;
 use self::dedup::Dedup;
 pub(crate) use self::intake::Intake;
 pub(crate) use self::producer::{Claim, Producer, Welcome};
 use self::publish::Publishing;
+use self::rates::Rates;
 pub(crate) use self::registry::Topics;
 use self::standing::Standing;
 pub(crate) use self::subscribe::{Start, SubscriptionSpec};
 pub(crate) use self::upkeep::basis_of_deadline;
 use crate::compaction::Compaction;
 use crate::policy::Rules;
+use crate::quota::{Groups, Tenancy, Tenants};
 use crate::stats::{Counters, Meter};
 use crate::subscription::{Shelves, Subscription};
 use crate::tasks::Tasks;
@@ -64,6 +70,9 @@ pub(crate) struct Shared {
     pub logs: Logs,
     pub metadata: Metadata,
     pub intake: Intake,
+    pub pool: BufferPool,
+    pub tenants: Tenants,
+    pub groups: Groups,
     pub counters: Counters,
     pub created_while_full: Cell<u32>,
     /// For the indexes of delayed messages.
@@ -98,7 +107,8 @@ pub(crate) struct Topic {
     /// In a cluster, the term of its bundle when it was loaded.
     pub term: Option<u64>,
     pub shared: Rc<Shared>,
-    /// The subscriptions' tasks.
+    pub tenancy: Rc<Tenancy>,
+    /// The subscriptions' tasks, and those of its quotas.
     pub tasks: Tasks,
     pub outflow: Meter,
     /// The most messages in an entry that has been published or delivered since the load.
@@ -107,6 +117,8 @@ pub(crate) struct Topic {
     pub shelves: Shelves,
     producers: Producers,
     publishing: Publishing,
+    rates: OnceCell<Box<Rates>>,
+    backlog: Backlog,
     reported: reading::Reported,
     standing: Cell<Standing>,
     /// `None` while deduplication is off.
@@ -148,6 +160,7 @@ impl Topic {
     ) -> Rc<Self> {
         Rc::new_cyclic(|topic| Self {
             partition: name.as_partition().map(|(_, index)| index),
+            tenancy: shared.tenants.get(name.namespace().tenant()),
             name,
             term,
             rules: RefCell::new(Rules::of_broker(&shared.config).into()),
@@ -159,6 +172,8 @@ impl Topic {
             shelves: Shelves::default(),
             producers: Producers::default(),
             publishing: Publishing::new(&log),
+            rates: OnceCell::new(),
+            backlog: Backlog::default(),
             reported: Default::default(),
             standing: Cell::new(standing),
             dedup: RefCell::default(),
@@ -183,6 +198,7 @@ impl Topic {
 
     /// Sends receipts until the topic is closed, and then closes or deletes its log.
     async fn run(self: Rc<Self>) {
+        self.tenancy.lane.enter();
         if let Err(error) = poll_fn(|cx| self.poll_receipts(cx)).await {
             self.fail(&error);
             self.abandon_answers(&error.into());
@@ -218,11 +234,12 @@ impl Topic {
         let _ = self.log.close().await;
     }
 
-    fn poll_receipts(&self, cx: &mut Context<'_>) -> Poll<Result<(), LogError>> {
+    fn poll_receipts(self: &Rc<Self>, cx: &mut Context<'_>) -> Poll<Result<(), LogError>> {
         touch(self);
         self.work.register(cx.waker());
         loop {
             self.answer_confirmed(self.answered.get());
+            self.watch_backlog();
             if self.closing.get() && !self.publishing.owes_answers() {
                 return Poll::Ready(Ok(()));
             }
@@ -231,6 +248,11 @@ impl Topic {
             )?);
             self.update_cache();
         }
+    }
+
+    /// Starts a task that takes its turns as the tenant's, and that closing waits for.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.tenancy.lane.host(|| self.tasks.spawn(task));
     }
 
     /// Sends every client away and unloads. They come back to a freshly loaded topic.
@@ -268,6 +290,8 @@ impl Topic {
             }
         }
         self.rules.replace(rules);
+        self.follow_rates();
+        self.follow_backlog_quotas();
         self.follow_rules();
     }
 

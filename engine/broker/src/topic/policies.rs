@@ -8,7 +8,7 @@ use geminga_shard::Pacer;
 
 use super::revocation::Admins;
 use super::{Topic, Topics};
-use crate::policy::Level;
+use crate::policy::{Layers, Level, Rules};
 use crate::{BrokerError, TopicName};
 
 #[derive(Default)]
@@ -30,12 +30,21 @@ impl Topics {
         let (loading, level) = (&self.policies.loading, Level::Topic(topic.name.clone()));
         loop {
             loading.borrow_mut().insert(topic.name.clone(), false);
-            let layers = self.catalog.layers(&level).await;
+            let rules = async { self.rules_of(self.catalog.layers(&level).await?).await }.await;
             if loading.borrow_mut().remove(&topic.name) == Some(false) {
-                topic.apply(layers?.into_rules()?);
+                topic.apply(rules?);
                 return Ok(());
             }
         }
+    }
+
+    /// Rules that a topic of this shard can follow without waiting for anything more.
+    async fn rules_of(&self, layers: Layers) -> Result<Rules, BrokerError> {
+        let rules = layers.into_rules()?;
+        if let Some(group) = &rules.resource_group {
+            Box::pin(self.shared.groups.meet(group)).await?;
+        }
+        Ok(rules)
     }
 
     /// Has the loaded topics under `level` follow what is set there now, at the cost of one read.
@@ -58,7 +67,7 @@ impl Topics {
         let (mut admins, mut pacer) = (Admins::new(), Pacer::new());
         for topic in topics {
             if let Some(layers) = topic.rules().layers.clone() {
-                topic.apply(layers.with(level, set.clone()).into_rules()?);
+                topic.apply(self.rules_of(layers.with(level, set.clone())).await?);
             }
             self.evict_ungranted(&topic, &mut admins).await?;
             pacer.pace().await;

@@ -10,6 +10,7 @@ use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
 
 use super::Topic;
+use super::holding::Held;
 use crate::outbox::{Outbox, UNASKED};
 use crate::stats::{Meter, Origin, PublisherStats};
 
@@ -43,6 +44,8 @@ pub(crate) struct Producer {
     pub trail: Trail<15>,
     origin: Origin,
     pub(super) meter: Meter,
+    /// Empty unless a rate holds up any of its sends.
+    pub(super) held: RefCell<Option<Box<Held>>>,
     /// Empty unless the producer is attached.
     pub(super) topic: RefCell<Weak<Topic>>,
     /// Its client has closed it, or has gone.
@@ -64,6 +67,7 @@ impl Producer {
             trail: Trail::default(),
             origin,
             meter: Meter::new(),
+            held: RefCell::default(),
             topic: RefCell::default(),
             withdrawn: Cell::new(false),
             turn: Notify::default(),
@@ -80,14 +84,16 @@ impl Producer {
         self.evicted
             .get()
             .is_some_and(|at| at.elapsed() >= EVICTION_HEARD)
+            && !self.outbox.held_too_much_within(EVICTION_HEARD)
     }
 
     /// Takes it off its topic, or out of the line for it.
-    pub fn detach(&self) {
+    pub fn detach(self: &Rc<Self>) {
         self.withdrawn.set(true);
         self.turn.notify_all();
         if let Some(topic) = self.topic.take().upgrade() {
             topic.producers.remove(&self.name);
+            topic.drop_held(self);
             if let Some(dedup) = &mut *topic.dedup.borrow_mut() {
                 dedup.sequences.note_leaving(&self.name, time::wall_ms());
             }

@@ -103,8 +103,10 @@ impl Topic {
 
     /// Answers once the producer's last SEND has been answered.
     pub fn close_producer(&self, producer: &Rc<Producer>, request: Request) {
-        producer.detach();
-        self.owe(producer, Answer::Closed(request));
+        if let Some(request) = producer.close_after_held(request) {
+            producer.detach();
+            self.owe(producer, Answer::Closed(request));
+        }
     }
 
     pub(super) fn evict(&self, producer: &Rc<Producer>) {
@@ -112,7 +114,21 @@ impl Topic {
         self.owe(producer, Answer::Evicted);
     }
 
+    #[inline]
     pub fn publish(
+        self: &Rc<Self>,
+        producer: &Rc<Producer>,
+        send: &CommandSend,
+        payload: Bytes,
+        now_ms: u64,
+    ) {
+        match self.rates.get() {
+            Some(rates) if rates.must_hold() => self.hold(&rates.holding, producer, send, payload),
+            _ => self.append(producer, send, payload, now_ms),
+        }
+    }
+
+    pub(super) fn append(
         &self,
         producer: &Rc<Producer>,
         send: &CommandSend,
@@ -153,6 +169,9 @@ impl Topic {
         }
         self.largest_batch.update(|largest| largest.max(messages));
         let bytes = payload.len();
+        if let Some(rates) = self.rates.get() {
+            rates.valve.take(messages, bytes);
+        }
         match self.log.append(payload, messages, now_ms) {
             Ok(offset) => {
                 self.publishing.appended.set(Offset(offset.0 + 1));

@@ -11,6 +11,7 @@ use super::Topic;
 use crate::broker::Broker;
 use crate::hash::murmur;
 use crate::policy::Rules;
+use crate::quota::Remedy;
 use crate::{BrokerError, Owner, TopicName};
 
 /// Tells whether an unloaded topic's deadline was worked out under these rules.
@@ -19,6 +20,7 @@ pub(crate) fn basis_of_deadline(rules: &Rules) -> u64 {
         rules.message_ttl,
         rules.subscription_expiry,
         rules.inactive_topic,
+        (rules.backlog_quotas).map(|quota| quota.filter(|it| it.remedy == Remedy::Evict)),
     );
     let keeping = (
         rules.retention_time,
@@ -70,6 +72,7 @@ impl Topic {
         let now = time::now();
         self.publishing.tick(now);
         self.outflow.tick(now);
+        self.tick_rates(now);
         self.producers
             .list()
             .iter()
@@ -82,6 +85,8 @@ impl Topic {
             return;
         }
         self.maintain_subscriptions().await;
+        self.evict_excess_backlog().await;
+        self.close_producers_if_full().await;
         self.compaction.tick(self);
         self.update_cache();
         if let Err(error) = self.log.maintain_with(self.keep()).await {
@@ -154,7 +159,12 @@ impl Topic {
 
     /// Tells the log, before it closes, when the topic should be loaded again.
     pub(super) async fn leave_deadline(&self) {
-        let deadlines = [self.subscriptions_due_ms().await, self.inactive_at_ms()];
+        self.evict_excess_backlog().await;
+        let deadlines = [
+            self.subscriptions_due_ms().await,
+            self.backlog_due_ms().await,
+            self.inactive_at_ms(),
+        ];
         self.log.set_retention(self.keep().retention);
         self.log.set_last_active_ms(self.last_active_ms.get());
         self.log.set_due(

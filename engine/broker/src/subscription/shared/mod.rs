@@ -128,6 +128,7 @@ impl SharedDelivery {
             self.dispatch.acked(offset);
             return Poll::Ready(Ok(Step::Entry));
         }
+        ready!(subscription.history.pace.poll_open(cx, topic));
         self.replays.seek(offset);
         let (found, entry) = ready!(self.replays.poll_peek(cx))?;
         assert_eq!(found, offset, "trimmed entries are not parked");
@@ -146,12 +147,14 @@ impl SharedDelivery {
         topic: &Topic,
     ) -> Poll<Result<Step, LogError>> {
         let delays = (self.delays).get_or_insert_with(|| Delays::new(subscription, topic));
+        let pace = &subscription.history.pace;
         skip_acked(&mut self.reader, &subscription.cursor);
         match ready!(delays.poll_source(cx, &mut self.reader, now_ms, topic))? {
             Source::Later => return Poll::Ready(Ok(Step::Turn)),
             Source::Ripe(offset) => {
                 let is_gone = offset < topic.log.start() || subscription.cursor.is_acked(offset);
                 if !is_gone && !self.dispatch.holds(offset) {
+                    ready!(pace.poll_open(cx, topic));
                     let read = ready!(delays.poll_ripe(cx, offset))?;
                     offer(
                         &mut self.dispatch,
@@ -164,6 +167,7 @@ impl SharedDelivery {
                 delays.pass_ripe();
             }
             Source::Log => {
+                ready!(pace.poll_open_at(cx, || self.reader.next_offset(), topic));
                 let read @ (offset, entry) = ready!(self.reader.poll_peek(cx))?;
                 let summary = summary(entry);
                 match routing::due(offset, &summary).filter(|&due| delays.must_wait(due, now_ms)) {
@@ -190,6 +194,8 @@ impl SharedDelivery {
             if !self.dispatch.wants_more() && self.dispatch.consumers().any(has_permits) {
                 return Poll::Pending;
             }
+            let pace = &subscription.history.pace;
+            ready!(pace.poll_open_at(cx, || self.reader.next_offset(), topic));
             let read @ (offset, entry) = ready!(self.reader.poll_peek(cx))?;
             if !offer(
                 &mut self.dispatch,

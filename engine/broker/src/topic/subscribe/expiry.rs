@@ -14,8 +14,8 @@ use crate::topic::Topic;
 /// this long.
 const TTL_SLACK_MAX: Duration = Duration::from_secs(60);
 
-/// An unloaded topic is loaded for its TTL at most this often.
-const RELOAD_GAP: Duration = Duration::from_secs(60);
+/// An unloaded topic is loaded for the age of its messages at most this often.
+pub(in crate::topic) const RELOAD_GAP: Duration = Duration::from_secs(60);
 
 fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)

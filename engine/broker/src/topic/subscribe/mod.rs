@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use geminga_shard::time;
 
+pub(super) use self::expiry::RELOAD_GAP;
 use super::Topic;
 use crate::BrokerError;
 use crate::subscription::{
@@ -55,6 +56,8 @@ impl Topic {
         wanted: &SubscriptionSpec,
         consumer: &ConsumerSpec,
     ) -> Result<Rc<Consumer>, BrokerError> {
+        self.check_subscription_type(consumer)?;
+        self.check_subscribe_rate(consumer)?;
         let existing = self.subscription(&wanted.name).ok();
         if let Some(rival) = existing.and_then(|subscription| subscription.rival_of(consumer)) {
             rival.probe().await;
@@ -63,10 +66,12 @@ impl Topic {
         self.check_owner().await?;
         let _changes = self.changes.lock().await;
         self.check_room_for_consumer(&wanted.name)?;
+        // The topic may have been unloaded while messages ran out, or its quota was lowered.
+        self.evict_excess_backlog().await;
         let subscription = self.find_or_create(wanted).await?;
-        // The topic may have been unloaded while messages ran out.
         self.expire_messages(std::slice::from_ref(&subscription))
             .await;
+        self.limit_delivery(&subscription);
         let joined = (self.check_open()).and_then(|()| subscription.attach(self, consumer));
         self.drop_if_abandoned(&subscription);
         self.update_cache();
@@ -141,6 +146,18 @@ impl Topic {
     fn subscription(&self, name: &str) -> Result<Rc<Subscription>, BrokerError> {
         let found = self.subscriptions.borrow().get(name).cloned();
         found.ok_or_else(|| administration::no_subscription(name))
+    }
+
+    fn check_subscription_type(&self, consumer: &ConsumerSpec) -> Result<(), BrokerError> {
+        match &self.rules().subscription_types {
+            Some(types) if !types.iter().any(|it| it == consumer.kind.name()) => {
+                Err(BrokerError::NotAllowed(format!(
+                    "The topic allows only these types of subscription: {}",
+                    types.join(", ")
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_room_for_consumer(&self, name: &str) -> Result<(), BrokerError> {

@@ -1,0 +1,141 @@
+//! A resource group on three brokers.
+
+use std::time::Duration;
+
+use geminga::config::Roles;
+use geminga::node::{self, Store};
+use geminga_broker::BrokerHandle;
+use geminga_coord::simulated::Simulated;
+use geminga_ledger_client::{Config, Quorum};
+use geminga_netproto::client::SubType;
+use geminga_netproto::peer::Transport;
+use geminga_shard::Shards;
+use geminga_shard::sim::{self, Host, Process};
+
+use super::groups::{put_tenant_in_group, set_rates};
+use super::traffic::*;
+use crate::harness::options;
+
+struct Node {
+    process: Process,
+    broker: BrokerHandle,
+    site: Site,
+    /// One that it owns.
+    topic: String,
+}
+
+/// The first has the only bookie.
+async fn three_brokers() -> Vec<Node> {
+    let (store, mut nodes) = (Simulated::new(), Vec::new());
+    for index in 0..3 {
+        let name = format!("node{index}");
+        let (host, mut base) = (Host::new(&name), options());
+        base.bind.set_ip(host.ip());
+        let options = node::Options {
+            base,
+            roles: Roles {
+                broker: true,
+                bookie: index == 0,
+                coord: false,
+            },
+            host: name.clone(),
+            peer_port: 3181,
+            http_port: 8080,
+            shard_port_base: None,
+            rack: "rack".into(),
+            transport: Transport::Tcp,
+            lease: Duration::from_secs(3),
+            ledgers: Config::new(Quorum::new(1, 1, 1).unwrap()),
+            repair: Default::default(),
+        };
+        let (process, store) = (host.start(), Store::At(store.another_route().metadata()));
+        let (started, broker) = futures::channel::oneshot::channel();
+        process.spawn(async move {
+            let node = node::start(Shards::simulated(2), options, store).await;
+            let node = node.unwrap();
+            drop(started.send(node.broker.clone().unwrap()));
+            panic!("{}", node.failed().await);
+        });
+        nodes.push(Node {
+            process,
+            broker: broker.await.unwrap(),
+            site: Site(format!("pulsar://{name}:6650")),
+            topic: String::new(),
+        });
+    }
+    seconds(1.0).await;
+    let client = nodes[0].site.client();
+    for topic in (0..40).map(|number| format!("t{number}")) {
+        let dial = client.lookup(&topic).await.unwrap().dial;
+        let owner = (0..3).find(|index| dial.starts_with(&format!("node{index}:")));
+        nodes[owner.unwrap()].topic = topic;
+    }
+    nodes
+}
+
+/// Brokers that saw more of an overshoot make up for more of it, so their parts are not quite equal.
+#[track_caller]
+fn assert_shared<const N: usize>(rates: [f64; N], total: f64) {
+    assert_near([rates.iter().sum()], [total]);
+    let least = 0.75 * total / N as f64;
+    assert!(rates.iter().all(|&rate| rate >= least), "{rates:?}");
+}
+
+#[test]
+fn shares_follow_demand_and_changes_and_outlive_a_broker() {
+    for seed in sim::seeds(3) {
+        sim::run(seed, async {
+            let nodes = three_brokers().await;
+            set_rates(&nodes[0].broker, 3000, -1).await;
+            put_tenant_in_group(&nodes[0].broker).await;
+            seconds(1.0).await;
+            let flood = |index: usize| nodes[index].site.flood(&nodes[index].topic, entry(10, 10));
+            let first = flood(0);
+            assert_near(measure([&first], 3.0).await, [300.0]);
+
+            // From the very moment at which two more begin.
+            let (second, third) = (flood(1), flood(2));
+            let rates = measure([&first, &second, &third], 8.0).await;
+            assert_near([rates.iter().sum()], [300.0]);
+            assert_shared(measure([&first, &second, &third], 4.0).await, 300.0);
+
+            drop(second);
+            let modest = (nodes[1].site).produce(&nodes[1].topic, entry(10, 10), 1, 0.05);
+            seconds(2.0).await;
+            let rates = measure([&first, &modest, &third], 4.0).await;
+            assert_near([rates[1]], [19.0]);
+            assert_shared([rates[0], rates[2]], 280.0);
+
+            drop(modest);
+            set_rates(&nodes[1].broker, 1000, -1).await;
+            seconds(5.0).await;
+            assert_shared(measure([&first, &third], 5.0).await, 100.0);
+
+            nodes[2].process.kill();
+            seconds(5.0).await;
+            assert_near(measure([&first], 3.0).await, [100.0]);
+        });
+    }
+}
+
+#[test]
+fn a_dispatch_rate_of_ten_holds_across_brokers() {
+    for seed in sim::seeds(3) {
+        sim::run(seed, async {
+            let nodes = three_brokers().await;
+            for node in &nodes {
+                node.site.fill(&node.topic, &entry(1, 10), 200).await;
+            }
+            set_rates(&nodes[2].broker, -1, 10).await;
+            put_tenant_in_group(&nodes[2].broker).await;
+            seconds(1.0).await;
+            let drain = |it: &Node| {
+                it.site
+                    .drain(&it.topic, from_earliest("a", SubType::Shared))
+            };
+            let flows = [0, 1, 2].map(|index| drain(&nodes[index]));
+            let rates = measure(flows.each_ref(), 30.0).await;
+            assert_shared(rates, 10.0);
+        });
+    }
+}
