@@ -213,6 +213,36 @@ fn a_rate_on_a_namespace_cannot_be_lifted_for_one_of_its_topics() {
 }
 
 #[test]
+fn a_limit_that_a_superuser_set_is_beyond_a_tenants_admins() {
+    let guarded = Guarded::start(&[]);
+    let quota = |bytes| json!({ "limitSize": bytes, "policy": "producer_exception" });
+    let change = |role, method, place: &str, bytes| {
+        guarded.status(role, method, &format!("{place}/backlogQuota"), quota(bytes))
+    };
+    let in_force = || {
+        let quotas = guarded.read("owner", &format!("{TOPIC}/backlogQuotaMap?applied=true"));
+        quotas["destination_storage"].clone()
+    };
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    assert_eq!(change("owner", "POST", TOPIC, -1), 204);
+    assert_eq!(change("root", "POST", NAMESPACE, 1000), 204);
+    assert_eq!(in_force(), quota(1000));
+    for (method, place) in [("POST", TOPIC), ("POST", NAMESPACE), ("DELETE", NAMESPACE)] {
+        assert_eq!(change("owner", method, place, -1), 403);
+    }
+    assert_eq!(change("root", "POST", TOPIC, 5000), 204);
+    assert_eq!(in_force(), quota(5000));
+
+    let group = "/admin/v2/resourcegroups/gold";
+    assert_eq!(guarded.status("root", "PUT", group, json!({})), 204);
+    let in_group = json!({ "resource_group_name": "gold" });
+    assert_eq!(
+        guarded.status("owner", "PUT", &format!("{NAMESPACE}2"), in_group),
+        403
+    );
+}
+
+#[test]
 fn grants_are_read_back_as_pulsars_tools_expect_and_guard_a_subscriptions_routes() {
     let guarded = Guarded::start(&[]);
     let change = |method, route: &str, body| {

@@ -29,12 +29,14 @@ const ROOT: Roles = &["root"];
 #[rustfmt::skip]
 const RULES: &[(&str, Roles, &str)] = &[
     ("/status.html", ANYONE, "."),
+    ("/metrics", &["scraper", "root"], ". /"),
     ("/admin/v2/clusters", ANY_ROLE, "."),
     ("/admin/v2/clusters/{cluster}", ROOT, ". /peers /failureDomains /namespaceIsolationPolicies"),
     ("/admin/v2/brokers", ANY_ROLE, "/version"),
     ("/admin/v2/brokers", ROOT, ". /{cluster} /{cluster}/{broker}/ownedNamespaces /leaderBroker /health /ready
         /internal-configuration /configuration /configuration/values /configuration/runtime
         /configuration/{name} /configuration/{name}/{value}"),
+    ("/admin/v2/resourcegroups", ROOT, ". /{group}"),
     ("/geminga/v1", ROOT, "/shards"),
     // A standalone server refuses these. A cluster's test tries them.
     ("/geminga/v1/bookies", ROOT, ". /{bookie}/read-only /{bookie}/decommission"),
@@ -76,7 +78,7 @@ const FOR_ADMINS: &str = "persistence retention messageTTL deduplication dedupli
     offloadPolicies offloadThreshold offloadThresholdInSeconds offloadDeletionLagMs antiAffinity";
 const FOR_ROOT: &str =
     "persistence/bookieAffinity publishRate dispatchRate subscriptionDispatchRate
-    replicatorDispatchRate subscribeRate";
+    replicatorDispatchRate subscribeRate resourcegroup";
 
 fn has(words: &str, word: &str) -> bool {
     words.split_whitespace().any(|it| it == word)

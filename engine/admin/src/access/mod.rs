@@ -72,7 +72,6 @@ pub(crate) struct Caller(Option<Principal>);
 
 impl Caller {
     /// So is everybody while authentication is off.
-    #[allow(dead_code)]
     pub fn is_superuser(&self) -> bool {
         self.0
             .as_ref()
