@@ -124,7 +124,7 @@ class Cluster:
         self.settings = {"cluster.quorum": "3/3/2", "shards": "2"} | settings | options.settings
         self._data = options.directory / "data"
         self.servers: list[Server] = []
-        authority = Authority(self._data / "tls") if options.transport == "quic" else None
+        authority = Authority(self._data / "tls") if options.transport != "tcp" else None
         for name, host in self.network.hosts.items():
             if name in ETCD_MEMBERS:
                 roles, command = "etcd", self._etcd_command(host)

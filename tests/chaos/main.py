@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("scenario", choices=SCENARIOS, metavar="SCENARIO")
     add = parser.add_argument
     add("--seconds", type=duration, help="how long the faults last")
-    add("--transport", choices=["tcp", "quic"], default="tcp", help="between nodes (tcp)")
+    add("--transport", choices=["tcp", "tls", "quic"], default="tcp", help="between nodes (tcp)")
     add("--seed", type=int, default=random.randrange(1 << 32), help="repeats choices, not timing")
     add("--set", type=setting, action="append", metavar="KEY=VALUE", help="for every node")
     add("--keep", action="store_true", help="keep the logs and the servers' data in any case")

@@ -8,6 +8,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{delete, get, post};
 use geminga_broker::policy::dynamic;
 use geminga_broker::{BrokerError, Member, NamespaceName, ShardStats, TenantName};
+use geminga_netproto::tls::{Ports, Scheme};
 use serde_json::{Map, Value, json};
 
 use crate::access::{Routes, Who};
@@ -82,7 +83,8 @@ fn members(api: &Api, headers: &HeaderMap) -> Result<Vec<Member>, ApiError> {
         Some(cluster) => cluster.members(),
         None => {
             let address = format!("{}:{}", lookup::own_host(api, headers)?, api.http_port);
-            vec![Member::new("", &address, 0)]
+            let https_port = api.broker.identity().https_port;
+            vec![Member::new("", &address, 0).with_tls(None, https_port)]
         }
     })
 }
@@ -115,11 +117,10 @@ async fn list_of(api: State<Api>, Name(cluster): Name, headers: HeaderMap) -> Re
 /// No broker leads. Tools that look for one are all sent to the same.
 async fn leader(State(api): State<Api>, headers: HeaderMap) -> Reply<Value> {
     let first = members(&api, &headers)?.into_iter().next();
-    let id = first
-        .ok_or(BrokerError::NotReady("No broker holds a lease"))?
-        .http_address;
+    let first = first.ok_or(BrokerError::NotReady("No broker holds a lease"))?;
+    let url = first.http_ports().http_url_for(Scheme::Plain, first.host());
     Ok(Json(
-        json!({ "serviceUrl": format!("http://{id}"), "brokerId": *id }),
+        json!({ "serviceUrl": url, "brokerId": *first.http_address }),
     ))
 }
 
@@ -168,10 +169,14 @@ async fn changed_settings(State(api): State<Api>) -> Reply<Map<String, Value>> {
     Ok(Json(api.broker.changed_settings().await?))
 }
 
+/// Only what is named here and the dynamic settings, so that no new key can show a secret.
 async fn settings(State(api): State<Api>) -> Reply<BTreeMap<&'static str, String>> {
     let (config, identity) = (api.broker.settings().await?, api.broker.identity());
+    let (pulsar, http) = (identity.ports(), lookup::http_ports(&api));
+    let port = |ports: Ports, scheme| ports.get(scheme).map_or(String::new(), |it| it.to_string());
     let fixed = [
-        ("brokerServicePort", identity.address.port().to_string()),
+        ("brokerServicePort", port(pulsar, Scheme::Plain)),
+        ("brokerServicePortTls", port(pulsar, Scheme::Tls)),
         ("clusterName", identity.cluster_name.clone()),
         (
             "keepAliveIntervalSeconds",
@@ -185,7 +190,8 @@ async fn settings(State(api): State<Api>) -> Reply<BTreeMap<&'static str, String
             "subscriptionKeySharedUseConsistentHashing",
             config.key_shared_consistent_hashing.to_string(),
         ),
-        ("webServicePort", api.http_port.to_string()),
+        ("webServicePort", port(http, Scheme::Plain)),
+        ("webServicePortTls", port(http, Scheme::Tls)),
     ];
     Ok(Json(dynamic::values(&config).chain(fixed).collect()))
 }

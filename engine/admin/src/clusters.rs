@@ -5,6 +5,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use geminga_broker::BrokerError;
+use geminga_netproto::tls::Scheme;
 use serde_json::{Map, Value, json};
 
 use crate::access::{Routes, Who};
@@ -60,10 +61,18 @@ async fn describe(
         return Ok(Json(fields.into()));
     }
     let host = lookup::own_host(&api, &headers)?;
-    Ok(Json(json!({
-        "serviceUrl": format!("http://{host}:{}", api.http_port),
-        "brokerServiceUrl": format!("pulsar://{host}:{}", api.broker.identity().address.port()),
-    })))
+    let (http, pulsar) = (lookup::http_ports(&api), api.broker.identity().ports());
+    let urls = [
+        http.http_url(Scheme::Plain, &host),
+        http.http_url(Scheme::Tls, &host),
+        pulsar.pulsar_url(Scheme::Plain, &host),
+        pulsar.pulsar_url(Scheme::Tls, &host),
+    ];
+    let open = URLS
+        .into_iter()
+        .zip(urls)
+        .filter_map(|(name, url)| Some((name, url?)));
+    Ok(Json(open.collect()))
 }
 
 /// Tools send every field there is. All but the addresses configure replication or peers.

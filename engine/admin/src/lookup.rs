@@ -8,6 +8,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::get;
 use geminga_broker::BrokerError;
+use geminga_netproto::tls::{Ports, Scheme};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -47,17 +48,24 @@ async fn look_up(
     }
     api.broker.check_namespace(topic.namespace()).await?;
     let (identity, host) = (api.broker.identity(), own_host(&api, &headers)?);
-    let address = api.broker.shard_address(&topic).await?;
-    let address = address.unwrap_or_else(|| format!("{host}:{}", identity.address.port()));
-    let broker_url = format!("pulsar://{address}");
+    let ports = api.broker.shard_ports(&topic).unwrap_or(identity.ports());
+    // The C++ client insists on finding every field.
+    let pulsar = |scheme| ports.pulsar_url(scheme, &host).unwrap_or_default();
+    let http = |scheme| http_ports(&api).http_url(scheme, &host).unwrap_or_default();
     Ok(Json(json!({
-        "brokerUrl": broker_url,
-        "nativeUrl": broker_url,
-        "httpUrl": format!("http://{host}:{}", api.http_port),
-        // The C++ client insists on finding these.
-        "brokerUrlTls": "",
-        "httpUrlTls": "",
+        "brokerUrl": pulsar(Scheme::Plain),
+        "nativeUrl": pulsar(Scheme::Plain),
+        "httpUrl": http(Scheme::Plain),
+        "brokerUrlTls": pulsar(Scheme::Tls),
+        "httpUrlTls": http(Scheme::Tls),
     })))
+}
+
+pub(crate) fn http_ports(api: &Api) -> Ports {
+    Ports {
+        first: api.http_port,
+        tls: api.broker.identity().https_port,
+    }
 }
 
 async fn bundle(State(api): State<Api>, Topic(topic): Topic) -> Result<String, ApiError> {

@@ -2,27 +2,38 @@
 
 use std::time::Duration;
 
+use axum::BoxError;
+use axum::body::{Body, to_bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{Method, Request, Uri};
+use axum::http::{Method, Request, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Redirect, Response};
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use geminga_broker::{BrokerError, Member, Owner, TopicName};
+use geminga_netproto::tls::{Connector, Scheme};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use crate::Api;
 use crate::error::ApiError;
 use crate::extract::Topic;
+use crate::server::Secured;
 
 /// Marks a request that another broker has sent here.
 const REDIRECTED: &str = "authoritative=true";
 
 const PARTITIONS_AT_ONCE: usize = 32;
 const ASK_TIMEOUT: Duration = Duration::from_secs(20);
-const ANSWER_BYTES_MAX: u64 = 256 << 20;
+const ANSWER_BYTES_MAX: usize = 256 << 20;
 const UNANSWERED: BrokerError = BrokerError::NotReady("A partition's broker did not answer");
+const NO_HTTPS: BrokerError = BrokerError::NotReady("The topic's broker has no HTTPS port");
 
 /// The topic that the path names. If another broker owns it, the request is redirected instead.
 pub(crate) struct OwnTopic(pub TopicName);
@@ -40,12 +51,13 @@ impl FromRequestParts<Api> for OwnTopic {
             Ok(Owner::Elsewhere(owner)) => {
                 let kept = pairs(&parts.uri).filter(|pair| !pair.starts_with("authoritative="));
                 let query: Vec<_> = kept.chain([REDIRECTED]).collect();
-                let location = format!(
-                    "http://{}{}?{}",
-                    owner.http_address,
-                    parts.uri.path(),
-                    query.join("&")
-                );
+                let scheme = match parts.extensions.get::<Secured>() {
+                    Some(_) => Scheme::Tls,
+                    None => Scheme::Plain,
+                };
+                let base = owner.http_ports().http_url_for(scheme, owner.host());
+                let base = base.ok_or_else(|| ApiError::from(NO_HTTPS).into_response())?;
+                let location = format!("{base}{}?{}", parts.uri.path(), query.join("&"));
                 Err(Redirect::temporary(&location).into_response())
             }
             Err(error) => Err(ApiError::from(error).into_response()),
@@ -140,38 +152,21 @@ async fn ask<T: DeserializeOwned>(
         encoded(topic.local_name()),
         if route.contains('?') { '&' } else { '?' },
     );
-    let signature = api.brokers.sign(&method, &target).await?;
-    let url = format!("http://{}{target}", owner.http_address);
-    let asked = tokio::task::spawn_blocking(move || {
-        // A redirect means that the topic is moving, and the client may as well try again.
-        let agent = ureq::Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_global(Some(ASK_TIMEOUT))
-            .build()
-            .new_agent();
-        let call = || {
-            let mut request = Request::builder().method(method).uri(&url);
-            if let Some((name, value)) = signature {
-                request = request.header(name, value);
-            }
-            let response = match body.is_empty() {
-                true => agent.run(request.body(())?)?,
-                false => agent.run(request.body(body)?)?,
-            };
-            let (status, body) = (response.status(), response.into_body());
-            let body = body
-                .into_with_config()
-                .limit(ANSWER_BYTES_MAX)
-                .read_to_vec();
-            body.map(|body| (status, body))
-        };
-        call().inspect_err(
-            |error| tracing::warn!(%url, "a partition's broker did not answer: {error}"),
-        )
-    });
-    let (status, body) = asked.await.ok().and_then(Result::ok).ok_or(UNANSWERED)?;
+    let mut request = Request::builder().method(&method).uri(&target);
+    if let Some((name, value)) = api.brokers.sign(&method, &target).await? {
+        request = request.header(name, value);
+    }
+    let request = request.header(header::HOST, &*owner.http_address);
+    // A redirect is not followed: the topic is moving, and the client may as well try again.
+    let asked = async { send(api, owner, request.body(Body::from(body))?).await };
+    let answer = tokio::time::timeout(ASK_TIMEOUT, asked).await;
+    let (status, body) = answer
+        .unwrap_or_else(|late| Err(late.into()))
+        .map_err(|error| {
+            let broker = &owner.http_address;
+            tracing::warn!(%broker, target, "a partition's broker did not answer: {error}");
+            UNANSWERED
+        })?;
     let json: &[u8] = if body.is_empty() { b"null" } else { &body };
     if status.is_success() {
         return Ok(serde_json::from_slice(json).map_err(|_| UNANSWERED)?);
@@ -180,5 +175,41 @@ async fn ask<T: DeserializeOwned>(
     Err(ApiError::new(
         status,
         refusal["reason"].as_str().ok_or(UNANSWERED)?,
+    ))
+}
+
+/// Over TLS wherever that can be had, with the certificates by which the two nodes know each other.
+async fn send(
+    api: &Api,
+    owner: &Member,
+    request: Request<Body>,
+) -> Result<(StatusCode, Bytes), BoxError> {
+    let (host, ports) = (owner.host(), owner.http_ports());
+    let dial = async |port| {
+        let stream = TcpStream::connect(format!("{host}:{port}")).await?;
+        stream.set_nodelay(true).map(|()| stream)
+    };
+    let credentials = api.broker.identity().node_credentials.as_ref();
+    match credentials.zip(ports.tls) {
+        Some((credentials, port)) => {
+            let connector = TlsConnector::from(credentials.connector().config());
+            let secured = connector.connect(Connector::server_name(host)?, dial(port).await?);
+            exchange(secured.await?, request).await
+        }
+        None => exchange(dial(ports.first).await?, request).await,
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Body>,
+) -> Result<(StatusCode, Bytes), BoxError> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    // It ends with the sender and the answer.
+    tokio::spawn(connection);
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    Ok((
+        head.status,
+        to_bytes(Body::new(body), ANSWER_BYTES_MAX).await?,
     ))
 }

@@ -1,20 +1,33 @@
-//! Serves HTTP connections, with a bound on how many and on how long each may say nothing.
+//! Serves HTTP and HTTPS connections, with a bound on how many and on how long each may say nothing.
 
-use std::io;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use axum::Router;
+use axum::http::{Request, StatusCode, header};
+use bytes::Bytes;
 use futures::channel::oneshot;
+use futures::future::OptionFuture;
 use geminga_auth::Authenticator;
+use geminga_netproto::peer::Credentials;
+use geminga_netproto::tls::{Acceptor, RECORD_HANDSHAKE};
 use geminga_shard::sync::Stop;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tracing::{debug, warn};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
+use tracing::{debug, info, warn};
 
+use crate::error::ApiError;
 use crate::{Services, routes, routes_while_starting};
 
 /// For a request's head to arrive, which also ends idle connections.
@@ -27,54 +40,69 @@ const CONNECTION_AGE: Duration = Duration::from_secs(60);
 const HEAD_BYTES_MAX: usize = 64 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// An extension of each request that came over TLS.
+#[derive(Clone)]
+pub(crate) struct Secured {
+    /// The client's own, in DER, which the handshake has verified against the clients' CA.
+    #[allow(dead_code)]
+    pub certificate: Option<Bytes>,
+}
+
 /// Serves until `stop`, with 503 until it is given `services`. It runs on tokio; open connections end with that runtime. Beyond
 /// `connections_max` they wait in the listen queue, so HTTP clients cannot use up the descriptors.
 pub async fn serve(
-    listener: std::net::TcpListener,
+    plain: Option<std::net::TcpListener>,
+    secure: Option<(std::net::TcpListener, Acceptor)>,
     connections_max: usize,
     authenticator: Option<Authenticator>,
     metrics: crate::metrics::Config,
     mut services: oneshot::Receiver<Services>,
     stop: Stop,
 ) -> io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    let http_port = listener.local_addr()?.port();
-    let mut service = TowerToHyperService::new(routes_while_starting());
+    let adopt = |listener: std::net::TcpListener| {
+        listener.set_nonblocking(true)?;
+        TcpListener::from_std(listener)
+    };
+    let (secure, acceptor) = secure.unzip();
+    let (plain, secure) = (
+        plain.map(adopt).transpose()?,
+        secure.map(adopt).transpose()?,
+    );
+    let first = plain.as_ref().or(secure.as_ref());
+    let http_port = first.expect("one port is open").local_addr()?.port();
+    let (mut router, mut nodes) = (routes_while_starting(), None);
     let seats = Arc::new(Semaphore::new(connections_max));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(HEAD_TIMEOUT)
-        .max_buf_size(HEAD_BYTES_MAX);
     loop {
-        let next = async { (seats.clone().acquire_owned().await, listener.accept().await) };
-        let (seat, accepted) = tokio::select! {
+        let next = async {
+            let seat = seats.clone().acquire_owned().await;
+            let accept = |listener| OptionFuture::from(Option::map(listener, TcpListener::accept));
+            tokio::select! {
+                Some(accepted) = accept(plain.as_ref()) => (seat, accepted, None),
+                Some(accepted) = accept(secure.as_ref()) => (seat, accepted, acceptor.clone()),
+            }
+        };
+        let (seat, accepted, acceptor) = tokio::select! {
             () = stop.wait() => return Ok(()),
             next = next => next,
         };
         if let Ok(Some(services)) = services.try_recv() {
-            service = TowerToHyperService::new(routes(
-                services,
-                authenticator.clone(),
-                metrics.clone(),
-                http_port,
-            ));
+            nodes =
+                (services.broker.as_ref()).and_then(|it| it.identity().node_credentials.clone());
+            router = routes(services, authenticator.clone(), metrics.clone(), http_port);
         }
         match accepted {
             Ok((stream, client)) => {
                 // A streamed answer ends in a small write. If this fails, so will the first read.
                 let _ = stream.set_nodelay(true);
-                let connection = http.serve_connection(TokioIo::new(stream), service.clone());
+                let (router, nodes, seats) = (router.clone(), nodes.clone(), seats.clone());
                 tokio::spawn(async move {
-                    let mut connection = std::pin::pin!(connection);
-                    let ended = match timeout(CONNECTION_AGE, &mut connection).await {
-                        Err(_) => {
-                            connection.as_mut().graceful_shutdown();
-                            timeout(CONNECTION_AGE, connection).await
+                    match acceptor {
+                        None => converse(stream, client, router, None).await,
+                        Some(acceptor) => {
+                            let opening = in_time(&seats, open(stream, acceptor, nodes)).await;
+                            converse_securely(opening, client, router).await;
                         }
-                        ended => ended,
-                    };
-                    debug!(%client, "HTTP connection ended: {ended:?}");
+                    }
                     drop(seat);
                 });
             }
@@ -84,4 +112,107 @@ pub async fn serve(
             }
         }
     }
+}
+
+/// How a connection to the HTTPS port began.
+enum Opening {
+    Secured(Box<TlsStream<TcpStream>>, Secured),
+    NotTls(TcpStream),
+}
+
+/// Another broker is met with the node's certificate and judged by the cluster's CA, so it needs
+/// nothing that clients have. Its certificate is no client's, and names no role.
+async fn open(
+    stream: TcpStream,
+    clients: Acceptor,
+    nodes: Option<Credentials>,
+) -> io::Result<Opening> {
+    let mut first = [0];
+    if stream.peek(&mut first).await? > 0 && first != [RECORD_HANDSHAKE] {
+        return Ok(Opening::NotTls(stream));
+    }
+    let begun = LazyConfigAcceptor::new(Default::default(), stream).await?;
+    let is_node = (begun.client_hello().alpn())
+        .is_some_and(|mut names| names.any(|name| name == Credentials::ALPN));
+    let nodes = nodes.filter(|_| is_node);
+    let config = nodes
+        .as_ref()
+        .map_or_else(|| clients.config(), Credentials::listening);
+    let stream = begun.into_stream(config).await?;
+    let chain = stream
+        .get_ref()
+        .1
+        .peer_certificates()
+        .filter(|_| nodes.is_none());
+    let certificate = chain
+        .and_then(<[_]>::first)
+        .map(|own| Bytes::copy_from_slice(own));
+    Ok(Opening::Secured(Box::new(stream), Secured { certificate }))
+}
+
+/// A slow handshake gives its seat up early if there is no other.
+async fn in_time<T>(
+    seats: &Semaphore,
+    handshake: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let (mut handshake, began) = (pin!(handshake), Instant::now());
+    loop {
+        match timeout(Acceptor::CROWDED_HANDSHAKE_TIME_MAX, &mut handshake).await {
+            Ok(ended) => return ended,
+            Err(_)
+                if began.elapsed() < Acceptor::HANDSHAKE_TIME_MAX
+                    && seats.available_permits() > 0 => {}
+            Err(_) => return Err(ErrorKind::TimedOut.into()),
+        }
+    }
+}
+
+async fn converse_securely(opening: io::Result<Opening>, client: SocketAddr, router: Router) {
+    match opening {
+        Ok(Opening::Secured(stream, secured)) => {
+            converse(stream, client, router, Some(secured)).await
+        }
+        Ok(Opening::NotTls(stream)) => {
+            let refusal = Router::new().fallback(async || {
+                let reason = "This port takes only TLS: use an https:// URL";
+                let error = ApiError::new(StatusCode::BAD_REQUEST, reason);
+                ([(header::CONNECTION, "close")], error)
+            });
+            let answer = converse(stream, client, refusal, None);
+            let _ = timeout(Acceptor::CROWDED_HANDSHAKE_TIME_MAX, answer).await;
+        }
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            info!(%client, "refused an HTTPS connection: {error}");
+        }
+        Err(error) => debug!(%client, "no HTTPS connection: {error}"),
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    client: SocketAddr,
+    router: Router,
+    secured: Option<Secured>,
+) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        if let Some(secured) = &secured {
+            request.extensions_mut().insert(secured.clone());
+        }
+        router.call(request)
+    });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(HEAD_BYTES_MAX)
+        .serve_connection(TokioIo::new(stream), service);
+    let mut connection = pin!(connection);
+    let ended = match timeout(CONNECTION_AGE, &mut connection).await {
+        Err(_) => {
+            connection.as_mut().graceful_shutdown();
+            timeout(CONNECTION_AGE, connection).await
+        }
+        ended => ended,
+    };
+    debug!(%client, "HTTP connection ended: {ended:?}");
 }

@@ -195,14 +195,6 @@ impl BrokerHandle {
         .await
     }
 
-    /// The `host:port` of the shard that would serve the topic here, if shards have their own.
-    pub async fn shard_address(&self, name: &TopicName) -> Result<Option<String>, BrokerError> {
-        self.call(self.owner(name), async |broker| {
-            Ok(broker.own_address.get().cloned())
-        })
-        .await
-    }
-
     pub(crate) async fn in_catalog<T: Send + 'static>(
         &self,
         work: impl AsyncFnOnce(&Catalog) -> Result<T, BrokerError> + Send + 'static,

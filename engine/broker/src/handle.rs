@@ -2,13 +2,14 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::channel::oneshot;
 use futures::future::join_all;
 use geminga_auth::Authenticator;
+use geminga_netproto::peer::Credentials;
+use geminga_netproto::tls::{Entrance, Ports};
 use geminga_shard::mailbox::{self, Sender};
-use geminga_shard::net::Listener;
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, ShardId};
 
@@ -18,17 +19,34 @@ use crate::{BrokerError, Cluster, Config, TopicName, connection};
 /// Jobs are rare and quick to start; senders wait when this many are queued.
 const INBOX_JOBS: usize = 256;
 
+/// TLS handshakes in progress, each of which may hold 64 KiB. They also leave three seats in four
+/// to clients that have finished theirs.
+const HANDSHAKES_MAX: usize = 512;
+
 /// How the broker presents itself to clients.
 pub struct Identity {
     pub cluster_name: String,
-    /// Where the binary protocol listens.
+    /// Where the binary protocol listens: the plain port, unless that is closed.
     pub address: SocketAddr,
+    pub tls_port: Option<u16>,
+    pub https_port: Option<u16>,
+    /// By which brokers know each other, if their nodes have mutual TLS.
+    pub node_credentials: Option<Credentials>,
     /// The host to name in HTTP lookups instead of that address.
     pub advertise: Option<String>,
     /// `None` for a lone broker.
     pub cluster: Option<Cluster>,
     /// `None` lets every client do everything.
     pub authenticator: Option<Authenticator>,
+}
+
+impl Identity {
+    pub fn ports(&self) -> Ports {
+        Ports {
+            first: self.address.port(),
+            tls: self.tls_port,
+        }
+    }
 }
 
 /// Usable from any thread and any runtime.
@@ -41,6 +59,9 @@ struct Inner {
     inboxes: Vec<Sender<Option<Job>>>,
     /// Counted in connections.
     connections: Budget,
+    handshakes: Budget,
+    /// In a cluster, the ports that lead straight to each shard.
+    shard_ports: Vec<OnceLock<Ports>>,
     draining: Stop,
     disconnecting: Stop,
 }
@@ -54,6 +75,8 @@ impl BrokerHandle {
             identity,
             inboxes,
             connections: Budget::new(config.max_connections),
+            handshakes: Budget::new((config.max_connections / 4).clamp(1, HANDSHAKES_MAX)),
+            shard_ports: vec![OnceLock::new(); shards],
             draining: Stop::new(),
             disconnecting: Stop::new(),
         }));
@@ -80,32 +103,36 @@ impl BrokerHandle {
     }
 
     /// Accepts clients until the broker stops. It runs on a shard.
-    pub async fn accept(self, listener: Listener) {
-        let shards = self.shards();
-        connection::accept(self, listener, shards).await;
+    pub async fn accept(self, entrances: Vec<Entrance>) {
+        let accept = |entrance| connection::accept(self.clone(), entrance, self.shards());
+        join_all(entrances.into_iter().map(accept)).await;
     }
 
-    /// Has a shard of a cluster's broker accept clients on a port of its own, which lookups then name.
+    /// Has a shard of a cluster's broker accept clients on ports of its own, which lookups then name.
     /// Steering through one port is not enough there: clients keep to the address that they dialled.
-    pub async fn listen_on_shard(
+    pub async fn listen_on_shard<E: Send + 'static>(
         &self,
         shard: ShardId,
-        bind: SocketAddr,
-        host: String,
-    ) -> Result<std::io::Result<()>, BrokerError> {
+        open: impl FnOnce() -> Result<Vec<Entrance>, E> + Send + 'static,
+    ) -> Result<Result<(), E>, BrokerError> {
         self.call(shard, async move |broker| {
-            Ok(Listener::bind(bind).map(|listener| {
-                broker
-                    .own_address
-                    .get_or_init(|| format!("{host}:{}", listener.local_addr().port()));
-                broker.tasks.spawn(connection::accept(
-                    broker.handle.clone(),
-                    listener,
-                    std::iter::once(shard),
-                ));
+            Ok(open().map(|entrances| {
+                let handle = &broker.handle;
+                handle.0.shard_ports[usize::from(shard.0)].get_or_init(|| Ports::of(&entrances));
+                for entrance in entrances {
+                    let here = std::iter::once(shard);
+                    (broker.tasks).spawn(connection::accept(handle.clone(), entrance, here));
+                }
             }))
         })
         .await
+    }
+
+    /// The ports of the shard that would serve the topic here, if shards have their own.
+    pub fn shard_ports(&self, topic: &TopicName) -> Option<Ports> {
+        self.0.shard_ports[usize::from(self.owner(topic).0)]
+            .get()
+            .copied()
     }
 
     /// Makes a cluster's broker known, so that it is given bundles. Call it once it accepts clients.
@@ -171,6 +198,11 @@ impl BrokerHandle {
 
     pub(crate) fn connections(&self) -> &Budget {
         &self.0.connections
+    }
+
+    /// Counted in TLS handshakes.
+    pub(crate) fn handshakes(&self) -> &Budget {
+        &self.0.handshakes
     }
 
     /// Set first: no new connections, topics or sweeps.

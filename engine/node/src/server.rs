@@ -18,7 +18,8 @@ use geminga_bookie::Storage;
 use geminga_coord::Metadata;
 use geminga_coord::embedded::Embedded;
 use geminga_coord::etcd::Etcd;
-use geminga_netproto::peer::Transport;
+use geminga_netproto::peer::{Credentials, Transport};
+use geminga_netproto::tls::{Acceptor, Scheme};
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, Shards, ShardsConfig};
 use rustix::process::Signal;
@@ -36,6 +37,9 @@ const METADATA_FILE: &str = "metadata.redb";
 /// The kernel closes a killed process's io_uring, and so its listener, some time after the process
 /// has gone. A restart that follows at once must outwait that.
 const PORT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How often the files of certificates are looked at. A change counts once it has been seen twice.
+const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
 
 /// The roles of a process, as its main thread follows them.
 pub(crate) struct Life {
@@ -81,6 +85,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     let mut signals = Signals::listen()?;
     let roles = membership.as_ref().map_or(Roles::ALL, |it| it.roles);
     let authenticator = Authenticator::load(&keys.auth)?;
+    let acceptor = keys.tls.acceptor()?;
     let directories = Directories::claim(&keys, roles)?;
     try_ports(
         &keys,
@@ -88,12 +93,16 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         membership.as_ref(),
         resources.shard_cpus.len(),
     )?;
-    let http = listen(
-        SocketAddr::new(keys.bind.0, keys.http_port),
-        "--http-port",
-        TcpListener::bind,
-    )?;
-    let http_address = http.local_addr()?;
+    let open = |is_wanted: bool, port, setting| {
+        let address = SocketAddr::new(keys.bind.0, port);
+        let listener = is_wanted
+            .then(|| listen(address, setting, TcpListener::bind))
+            .transpose()?;
+        let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+        anyhow::Ok((listener, address))
+    };
+    let (http, http_address) = open(!keys.tls.only, keys.http_port, "--http-port")?;
+    let (https, https_address) = open(keys.tls.is_on(), keys.tls.http_port(), "tls.http_port")?;
 
     machine::choose_page_size(resources.memory_bytes / resources.shard_cpus.len());
     let shards = Shards::start(ShardsConfig {
@@ -128,8 +137,20 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             ..keys.broker.clone()
         },
         authenticator: authenticator.clone(),
-        tls: None,
+        tls: acceptor
+            .clone()
+            .zip(https_address)
+            .map(|(acceptor, https)| wiring::Tls {
+                acceptor,
+                port: keys.tls.port(),
+                https_port: https.port(),
+                only: keys.tls.only,
+            }),
     };
+    let credentials = membership
+        .as_ref()
+        .and_then(|it| it.transport.credentials());
+    keep_renewing(acceptor.clone(), credentials.cloned())?;
     let mut etcd = None;
     let own_store = embedded.as_ref().map(Embedded::metadata);
     let mut life = match membership {
@@ -142,7 +163,8 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                 (Some(metadata), MetadataUrl::Coord(_)) => Store::At(metadata),
                 (None, MetadataUrl::Coord(address)) => Store::Behind(address),
             };
-            let options = membership.options(&keys, options, http_address.port());
+            let first = http_address.or(https_address).expect("one port is open");
+            let options = membership.options(&keys, options, first.port());
             control::launch(shards.clone(), options, store)?
         }
     };
@@ -150,6 +172,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     let (stop_http, (services, has_services)) = (Stop::new(), oneshot::channel());
     let admin = geminga_admin::serve(
         http,
+        https.zip(acceptor),
         resources.http_connections_max,
         authenticator,
         keys.metrics.clone(),
@@ -168,14 +191,17 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                 break;
             }
             Ok(ready) = &mut life.is_ready, if services.is_some() => {
-                let pulsar = ready.services.broker.as_ref().map(|it| format!("pulsar://{}", it.identity().address));
+                let ports = ready.services.broker.as_ref().map(|it| it.identity().ports());
+                let url = |name, port: Option<u16>| port.map(|port| field::display(format!("{name}://{}", SocketAddr::new(keys.bind.0, port))));
                 drop(services.take().map(|it| it.send(ready.services)));
                 if !keys.auth.is_on() && !keys.bind.0.is_loopback() {
                     warn!("listening on {} without authentication: whoever can reach it may do anything", keys.bind.0);
                 }
                 info!(
-                    pulsar = pulsar.map(field::display),
-                    http = %format_args!("http://{http_address}"),
+                    pulsar = url("pulsar", ports.and_then(|it| it.get(Scheme::Plain))),
+                    http = url("http", http_address.map(|it| it.port())),
+                    pulsar_tls = url("pulsar+ssl", ports.and_then(|it| it.tls)),
+                    https = url("https", https_address.map(|it| it.port())),
                     peer = ready.peer_address.map(field::display),
                     shards = shards.count(),
                     memory = ByteSize(resources.memory_bytes as u64).to_string(),
@@ -229,6 +255,25 @@ fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metada
     }
 }
 
+/// On a thread of its own, which ends with the process: a file system that hangs holds up nothing else.
+fn keep_renewing(for_clients: Option<Acceptor>, for_nodes: Option<Credentials>) -> Result<()> {
+    if for_clients.is_none() && for_nodes.is_none() {
+        return Ok(());
+    }
+    let renew = move || {
+        loop {
+            std::thread::sleep(RENEWAL_PERIOD);
+            for_clients.iter().for_each(Acceptor::renew);
+            for_nodes.iter().for_each(Credentials::renew);
+        }
+    };
+    let thread = std::thread::Builder::new().name("certificates".to_owned());
+    thread
+        .spawn(renew)
+        .map(drop)
+        .context("cannot start a thread")
+}
+
 /// Only trials: shards open the real ports, once storage has been replayed.
 fn try_ports(
     keys: &Keys,
@@ -238,18 +283,23 @@ fn try_ports(
 ) -> Result<()> {
     let at = |port| SocketAddr::new(keys.bind.0, port);
     if roles.broker {
-        listen(at(keys.port), "--port", TcpListener::bind)?;
+        if !keys.tls.only {
+            listen(at(keys.port), "--port", TcpListener::bind)?;
+        }
+        if keys.tls.is_on() {
+            listen(at(keys.tls.port()), "tls.port", TcpListener::bind)?;
+        }
         for port in keys
             .shard_port_base
             .into_iter()
-            .flat_map(|base| (base..=u16::MAX).take(shards))
+            .flat_map(|base| (base..=u16::MAX).take(keys.shard_port_count(shards)))
         {
             listen(at(port), "--shard-port-base", TcpListener::bind)?;
         }
     }
     match membership.filter(|_| roles.bookie || roles.coord) {
         Some(Membership {
-            transport: Transport::Tcp,
+            transport: Transport::Tcp | Transport::Tls(_),
             peer_port,
             ..
         }) => drop(listen(at(*peer_port), "--peer-port", TcpListener::bind)?),

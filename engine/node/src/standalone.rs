@@ -7,14 +7,14 @@ use futures::channel::oneshot;
 use futures::future;
 use geminga_admin::metrics::Probe;
 use geminga_bookie::{BookieSeed, Redundancy, Storage};
-use geminga_broker::{BrokerHandle, BrokerSeed, Identity, Resources};
+use geminga_broker::{BrokerHandle, BrokerSeed, Resources};
 use geminga_coord::Metadata;
 use geminga_log::{Ledgers, Logs};
-use geminga_shard::net::Listener;
+use geminga_netproto::tls::Ports;
 use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards};
 
-pub use crate::wiring::Options;
-use crate::wiring::{BUFFER_SIXTEENTHS, Failure, cannot_listen};
+use crate::wiring::{BUFFER_SIXTEENTHS, Failure};
+pub use crate::wiring::{Options, Tls};
 
 /// A running server. Its futures run on any thread.
 pub struct Standalone {
@@ -26,17 +26,10 @@ pub struct Standalone {
 
 /// Returns once clients are being served. Call it on a shard.
 pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Result<Standalone> {
-    let listener = Listener::bind(options.bind)
-        .map_err(|error| cannot_listen(options.bind, "--port", error))?;
+    let entrances = options.listen()?;
     let storage = options.for_storage(shards.count(), Redundancy::Alone);
     let bookies = Storage::open(storage, &metadata).await?;
-    let identity = Identity {
-        cluster_name: options.cluster_name.clone(),
-        address: listener.local_addr(),
-        advertise: options.advertise.clone(),
-        cluster: None,
-        authenticator: options.authenticator.clone(),
-    };
+    let identity = options.identity(Ports::of(&entrances));
     let (broker, brokers) = BrokerHandle::new(identity, &options.broker, shards.count());
     let mut server = Standalone {
         broker,
@@ -74,7 +67,7 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
     }
     server
         .tasks
-        .push(geminga_shard::spawn(server.broker().accept(listener)));
+        .push(geminga_shard::spawn(server.broker().accept(entrances)));
     Ok(server)
 }
 

@@ -5,8 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use geminga_bookie::{Bookie, Redundancy};
+use geminga_broker::Identity;
+use geminga_netproto::tls::{Acceptor, Entrance, Ports};
+use geminga_shard::net::Listener;
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool};
 
@@ -25,8 +28,16 @@ pub struct Options {
     pub tls: Option<Tls>,
 }
 
+/// TLS for clients.
 #[derive(Clone)]
-pub struct Tls;
+pub struct Tls {
+    pub acceptor: Acceptor,
+    pub port: u16,
+    /// It is open already.
+    pub https_port: u16,
+    /// Whether the plain ports stay closed.
+    pub only: bool,
+}
 
 /// Sixteenths of the memory budget for the bookie's caches, and for buffers: sockets, the tail
 /// cache and read-ahead. The rest is left for the program itself, topics' state and I/O in flight.
@@ -47,6 +58,48 @@ impl Options {
             memory_bytes: self.memory_bytes / 16 * STORAGE_SIXTEENTHS,
             cluster_name: self.cluster_name.clone(),
             redundancy,
+        }
+    }
+
+    /// Opens the ports that clients are given. Call it on a shard.
+    pub(crate) fn listen(&self) -> Result<Vec<Entrance>> {
+        self.open(|tls| tls.map_or((self.bind.port(), "--port"), |tls| (tls.port, "tls.port")))
+    }
+
+    /// Opens the plain port and then the TLS port, if each is wanted, at the number that `choose`
+    /// gives for it along with the setting behind that.
+    pub(crate) fn open(
+        &self,
+        mut choose: impl FnMut(Option<&Tls>) -> (u16, &'static str),
+    ) -> Result<Vec<Entrance>> {
+        let plain = (!self.tls.as_ref().is_some_and(|tls| tls.only)).then_some(None);
+        let open = |tls| {
+            let (port, setting) = choose(tls);
+            let address = SocketAddr::new(self.bind.ip(), port);
+            Ok(Entrance {
+                listener: Listener::bind(address)
+                    .map_err(|error| cannot_listen(address, setting, error))?,
+                tls: tls.map(|tls| tls.acceptor.clone()),
+            })
+        };
+        plain
+            .into_iter()
+            .chain(self.tls.as_ref().map(Some))
+            .map(open)
+            .collect()
+    }
+
+    /// Of a lone broker that listens on `ports`.
+    pub(crate) fn identity(&self, ports: Ports) -> Identity {
+        Identity {
+            cluster_name: self.cluster_name.clone(),
+            address: SocketAddr::new(self.bind.ip(), ports.first),
+            tls_port: ports.tls,
+            https_port: self.tls.as_ref().map(|tls| tls.https_port),
+            node_credentials: None,
+            advertise: self.advertise.clone(),
+            cluster: None,
+            authenticator: self.authenticator.clone(),
         }
     }
 

@@ -1,9 +1,8 @@
 //! Forming a cluster, being refused by one, and losing its metadata store for a while.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-
 use super::nodes::Cluster;
 use super::traffic::Traffic;
+use crate::support::certificates::Authority;
 use crate::support::{Process, assert_refused, eventually, geminga, publish, read_all, scratch};
 
 #[test]
@@ -212,26 +211,28 @@ fn bad_flags_get_one_line() {
 
 #[test]
 fn a_cluster_on_quic_outlives_a_node() {
-    let settings = "--set peer.transport=quic --set peer.ca_file=ca.pem --set peer.cert_file=node.pem --set peer.key_file=node.key";
+    outlives_a_node("quic");
+}
+
+#[test]
+fn a_cluster_on_tls_outlives_a_node() {
+    outlives_a_node("tls");
+}
+
+fn outlives_a_node(transport: &str) {
+    let settings = format!(
+        "--set peer.transport={transport} --set peer.ca_file=nodes.pem --set peer.cert_file=node.pem --set peer.key_file=node.key"
+    );
     let flags: Vec<_> = settings.split(' ').collect();
     let mut cluster = Cluster::plan(&["coord,bookie", "broker,bookie", "broker,bookie"], &flags);
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    for node in &cluster.nodes {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([node.host.to_string()]).unwrap();
-        let certificate = certificate.signed_by(&key, &authority).unwrap();
-        for (name, pem) in [
-            ("ca.pem", authority.pem()),
-            ("node.pem", certificate.pem()),
-            ("node.key", key.serialize_pem()),
-        ] {
-            std::fs::write(node.dir.join(name), pem).unwrap();
-        }
-    }
+    let authority = Authority::new("nodes");
+    cluster
+        .nodes
+        .iter()
+        .for_each(|node| node.certify(&authority));
     cluster.start_all();
-    assert!(std::net::TcpStream::connect(cluster[0].peer_address()).is_err());
+    let takes_tcp = std::net::TcpStream::connect(cluster[0].peer_address()).is_ok();
+    assert_eq!(takes_tcp, transport == "tls");
     let mut traffic = Traffic::start(&cluster, &["a", "b"]);
     let owner = cluster.owner("a");
     cluster[owner].kill();

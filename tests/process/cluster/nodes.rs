@@ -12,6 +12,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::support::certificates::Authority;
 use crate::support::{Process, Server, eventually, geminga, request, scratch};
 
 const PORT: u16 = 16650;
@@ -164,6 +165,13 @@ impl Node {
     pub fn with(&mut self, flags: &[&str]) -> &mut Self {
         self.flags.extend(flags.iter().map(|&flag| flag.to_owned()));
         self
+    }
+
+    /// Gives it `nodes.pem`, `node.pem` and `node.key`.
+    pub fn certify(&self, ca: &Authority) {
+        std::fs::write(self.dir.join("nodes.pem"), ca.pem()).unwrap();
+        ca.issue("node", &[&self.host.to_string()])
+            .save(&self.dir, "node");
     }
 
     pub fn command(&self) -> Command {

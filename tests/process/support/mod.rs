@@ -1,5 +1,6 @@
 //! What the tests share: directories, waiting, a server process and clients for it.
 
+pub mod certificates;
 pub mod history;
 mod process;
 mod socket;

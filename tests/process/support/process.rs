@@ -62,6 +62,23 @@ impl Process {
         self.log.lock().unwrap().clone()
     }
 
+    fn ready_line(&self) -> Option<String> {
+        self.log().into_iter().find(|line| line.contains(" ready "))
+    }
+
+    /// The address that the server gave after `scheme` when it was ready.
+    pub fn announced(&self, scheme: &str) -> Option<SocketAddr> {
+        let line = self.ready_line()?;
+        Some(
+            line.split_once(scheme)?
+                .1
+                .split(' ')
+                .next()?
+                .parse()
+                .unwrap(),
+        )
+    }
+
     /// Waits for the end of the process and of its log.
     pub fn wait(&mut self) -> ExitStatus {
         let running = || "the process still runs".to_owned();
@@ -125,20 +142,18 @@ pub struct Server {
 impl Server {
     pub fn start(command: &mut Command) -> Self {
         let mut process = Process::spawn(command);
-        let ready = eventually(|| {
+        eventually(|| {
             assert_eq!(process.child.try_wait().unwrap(), None, "it did not start");
-            let mut lines = process.log().into_iter();
-            let ready = lines.find(|line| line.contains(" ready "));
-            ready.ok_or("the server is not ready".to_owned())
+            process
+                .ready_line()
+                .ok_or("the server is not ready".to_owned())
         });
-        let address_after = |scheme| {
-            let (_, rest) = ready.split_once(scheme).unwrap();
-            rest.split(' ').next().unwrap().parse().unwrap()
-        };
+        let first =
+            |schemes: [&str; 2]| schemes.iter().find_map(|it| process.announced(it)).unwrap();
         Self {
+            address: first(["pulsar://", "pulsar+ssl://"]),
+            http_address: first(["http://", "https://"]),
             process,
-            address: address_after("pulsar://"),
-            http_address: address_after("http://"),
         }
     }
 

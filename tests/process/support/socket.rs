@@ -23,7 +23,7 @@ pub fn encode_with_payload(command: impl Into<Command>, payload: &Bytes) -> Vec<
 }
 
 /// Its producer and its consumer both have id 0.
-pub struct Socket(pub TcpStream);
+pub struct Socket<S = TcpStream>(pub S);
 
 impl Socket {
     pub fn dial(address: SocketAddr) -> Self {
@@ -46,6 +46,20 @@ impl Socket {
         socket
     }
 
+    /// Discards what the server sends until it hangs up.
+    pub fn await_close(mut self) {
+        if let Err(error) = io::copy(&mut self.0, &mut io::sink()) {
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "it stays open");
+        }
+    }
+
+    /// Hangs up with a reset, which leaves no port in TIME_WAIT.
+    pub fn reset(self) {
+        rustix::net::sockopt::set_socket_linger(&self.0, Some(Duration::ZERO)).unwrap();
+    }
+}
+
+impl<S: Read + Write> Socket<S> {
     pub fn open_producer(&mut self, topic: &str) {
         self.write(&encode(CommandProducer {
             topic: topic.to_owned(),
@@ -67,27 +81,19 @@ impl Socket {
 
     /// The next command other than a ping.
     pub fn receive(&mut self) -> Command {
+        self.try_receive().unwrap()
+    }
+
+    pub fn try_receive(&mut self) -> io::Result<Command> {
         loop {
             let mut size = [0; 4];
-            self.0.read_exact(&mut size).unwrap();
+            self.0.read_exact(&mut size)?;
             let mut frame = vec![0; u32::from_be_bytes(size) as usize];
-            self.0.read_exact(&mut frame).unwrap();
+            self.0.read_exact(&mut frame)?;
             match pulsar::decode(&frame.into()).unwrap().command {
                 Command::Ping(_) => {}
-                command => return command,
+                command => return Ok(command),
             }
         }
-    }
-
-    /// Discards what the server sends until it hangs up.
-    pub fn await_close(mut self) {
-        if let Err(error) = io::copy(&mut self.0, &mut io::sink()) {
-            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "it stays open");
-        }
-    }
-
-    /// Hangs up with a reset, which leaves no port in TIME_WAIT.
-    pub fn reset(self) {
-        rustix::net::sockopt::set_socket_linger(&self.0, Some(Duration::ZERO)).unwrap();
     }
 }

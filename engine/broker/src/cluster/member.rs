@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
 use geminga_coord::{RecordError, Versioned, record};
+use geminga_netproto::tls::Ports;
 
 use super::{FORMAT_VERSION, records_generated as stored};
 
@@ -15,8 +16,16 @@ pub struct Member {
     /// The `host:port` of the binary protocol. It also names the broker, across restarts.
     pub address: Arc<str>,
     pub http_address: Arc<str>,
+    /// If the plain ports are closed, the addresses have these.
+    pub(super) tls_port: Option<u16>,
+    pub(super) https_port: Option<u16>,
     pub(super) shards: u16,
     pub(super) load: u64,
+}
+
+fn split(address: &str) -> (&str, u16) {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    (host, port.parse().unwrap_or_default())
 }
 
 impl Member {
@@ -24,8 +33,37 @@ impl Member {
         Self {
             address: address.into(),
             http_address: http_address.into(),
+            tls_port: None,
+            https_port: None,
             shards: shards as u16,
             load: 0,
+        }
+    }
+
+    pub fn with_tls(self, tls_port: Option<u16>, https_port: Option<u16>) -> Self {
+        Self {
+            tls_port,
+            https_port,
+            ..self
+        }
+    }
+
+    /// As it stands in a URL.
+    pub fn host(&self) -> &str {
+        split(&self.http_address).0
+    }
+
+    pub fn ports(&self) -> Ports {
+        Ports {
+            first: split(&self.address).1,
+            tls: self.tls_port,
+        }
+    }
+
+    pub fn http_ports(&self) -> Ports {
+        Ports {
+            first: split(&self.http_address).1,
+            tls: self.https_port,
         }
     }
 
@@ -44,6 +82,8 @@ impl Member {
             http_address: Some(builder.create_string(&self.http_address)),
             shards: self.shards,
             load: self.load,
+            tls_port: self.tls_port.unwrap_or(0),
+            https_port: self.https_port.unwrap_or(0),
         };
         let root = stored::BrokerRecord::create(&mut builder, &fields);
         record::seal_table(FORMAT_VERSION, builder, root)
@@ -54,6 +94,8 @@ impl Member {
         Ok(Self {
             address: key[PREFIX.len()..].into(),
             http_address: fields.http_address().into(),
+            tls_port: Some(fields.tls_port()).filter(|&port| port > 0),
+            https_port: Some(fields.https_port()).filter(|&port| port > 0),
             shards: fields.shards(),
             load: fields.load(),
         })

@@ -238,6 +238,7 @@ async fn knock(address: &str) -> Knock {
     for candidate in candidates {
         match Stream::connect(candidate).await {
             // The kernel also accepts for a process that is frozen, or has not finished starting.
+            // A TLS port refuses this greeting in plain words, which is answer enough.
             Ok(stream) => {
                 return match RawConnection::from_stream(stream).handshake(None).await {
                     Ok(_) | Err(ClientError::Refused { .. }) => Knock::Answered,

@@ -22,6 +22,8 @@ impl<'a> BrokerRecord<'a> {
   pub const VT_HTTP_ADDRESS: ::flatbuffers::VOffsetT = 4;
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 6;
   pub const VT_LOAD: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TLS_PORT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HTTPS_PORT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -35,6 +37,8 @@ impl<'a> BrokerRecord<'a> {
     let mut builder = BrokerRecordBuilder::new(_fbb);
     builder.add_load(args.load);
     if let Some(x) = args.http_address { builder.add_http_address(x); }
+    builder.add_https_port(args.https_port);
+    builder.add_tls_port(args.tls_port);
     builder.add_shards(args.shards);
     builder.finish()
   }
@@ -61,6 +65,20 @@ impl<'a> BrokerRecord<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(BrokerRecord::VT_LOAD, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn tls_port(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(BrokerRecord::VT_TLS_PORT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn https_port(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(BrokerRecord::VT_HTTPS_PORT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for BrokerRecord<'_> {
@@ -72,6 +90,8 @@ impl ::flatbuffers::Verifiable for BrokerRecord<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("http_address", Self::VT_HTTP_ADDRESS, true)?
      .visit_field::<u16>("shards", Self::VT_SHARDS, false)?
      .visit_field::<u64>("load", Self::VT_LOAD, false)?
+     .visit_field::<u16>("tls_port", Self::VT_TLS_PORT, false)?
+     .visit_field::<u16>("https_port", Self::VT_HTTPS_PORT, false)?
      .finish();
     Ok(())
   }
@@ -80,6 +100,8 @@ pub struct BrokerRecordArgs<'a> {
     pub http_address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shards: u16,
     pub load: u64,
+    pub tls_port: u16,
+    pub https_port: u16,
 }
 impl<'a> Default for BrokerRecordArgs<'a> {
   #[inline]
@@ -88,6 +110,8 @@ impl<'a> Default for BrokerRecordArgs<'a> {
       http_address: None, // required field
       shards: 0,
       load: 0,
+      tls_port: 0,
+      https_port: 0,
     }
   }
 }
@@ -108,6 +132,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerRecordBuilder<'a, 'b, A
   #[inline]
   pub fn add_load(&mut self, load: u64) {
     self.fbb_.push_slot::<u64>(BrokerRecord::VT_LOAD, load, 0);
+  }
+  #[inline]
+  pub fn add_tls_port(&mut self, tls_port: u16) {
+    self.fbb_.push_slot::<u16>(BrokerRecord::VT_TLS_PORT, tls_port, 0);
+  }
+  #[inline]
+  pub fn add_https_port(&mut self, https_port: u16) {
+    self.fbb_.push_slot::<u16>(BrokerRecord::VT_HTTPS_PORT, https_port, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerRecordBuilder<'a, 'b, A> {
@@ -131,6 +163,8 @@ impl ::core::fmt::Debug for BrokerRecord<'_> {
       ds.field("http_address", &self.http_address());
       ds.field("shards", &self.shards());
       ds.field("load", &self.load());
+      ds.field("tls_port", &self.tls_port());
+      ds.field("https_port", &self.https_port());
       ds.finish()
   }
 }

@@ -1,4 +1,4 @@
-//! Accepts sockets, reads their CONNECT, and hands each to the shard that it asks for.
+//! Accepts sockets, with or without TLS, reads their CONNECT, and hands each to the shard that it asks for.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -7,18 +7,20 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use geminga_netproto::link::{FrameReader, LinkError, SendQueue};
+use geminga_netproto::link::{FrameReader, LinkError, Pipe, SendQueue};
 use geminga_netproto::pulsar::proto::{
     CommandConnect, CommandConnected, CommandError, FeatureFlags, ServerError,
 };
 use geminga_netproto::pulsar::{self, Command};
-use geminga_shard::net::{Listener, Stream};
+use geminga_netproto::tls::{self, Acceptor, Entrance, Failure};
+use geminga_shard::net::Stream;
 use geminga_shard::{Charge, ShardId, time};
-use tracing::warn;
+use tracing::{debug, info, warn};
 
 use super::credential::Credential;
 use super::liveness::HOARDING_MAX;
 use super::socket::Socket;
+use super::transport::{self, Transport};
 use super::{Hangup, lookup};
 use crate::BrokerHandle;
 use crate::broker::Broker;
@@ -35,7 +37,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Sockets go to each of `shards` in turn.
 pub(crate) async fn accept(
     handle: BrokerHandle,
-    listener: Listener,
+    Entrance { listener, tls }: Entrance,
     shards: impl Iterator<Item = ShardId> + Clone,
 ) {
     let mut refusing = false;
@@ -57,13 +59,56 @@ pub(crate) async fn accept(
         };
         refusing = false;
         let stream = stream.into_portable();
-        handle
-            .spawn_on(shard, move |broker| greet(broker, stream.bind(), seat))
-            .await;
+        match tls.clone() {
+            None => {
+                let greet = move |broker| greet(broker, stream.bind().into(), seat);
+                handle.spawn_on(shard, greet).await;
+            }
+            Some(acceptor) => {
+                let turn = handle.handshakes().acquire(1).await;
+                let greet =
+                    move |broker| greet_over_tls(broker, stream.bind(), acceptor, seat, turn);
+                handle.spawn_on(shard, greet).await;
+            }
+        }
     }
 }
 
-async fn greet(broker: Rc<Broker>, stream: Stream, seat: Charge) {
+async fn greet_over_tls(
+    broker: Rc<Broker>,
+    stream: Stream,
+    acceptor: Acceptor,
+    seat: Charge,
+    turn: Charge,
+) {
+    let client = stream.peer_addr();
+    let secured = transport::secure(broker.clone(), stream.clone(), acceptor).await;
+    drop(turn);
+    match secured {
+        Ok(secured) => {
+            drop(stream);
+            greet(broker, secured.into(), seat).await;
+        }
+        Err(Hangup::Link(LinkError::Io(error))) => match Failure::within(&error) {
+            // Other brokers knock like this too, to see whether this one is alive.
+            Some(Failure::NotTls) => {
+                let reason = "This port takes only TLS: use a pulsar+ssl:// URL";
+                turn_away(
+                    &broker,
+                    &stream,
+                    ServerError::NotAllowedError,
+                    reason.into(),
+                );
+                debug!(%client, "disconnected: {error}");
+            }
+            Some(failure) => info!(%client, "disconnected: {failure}"),
+            None => debug!(%client, "disconnected: {error}"),
+        },
+        Err(hangup) => hangup.log(client),
+    }
+}
+
+async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge) {
     let address = stream.peer_addr();
     let mut frames = FrameReader::new(
         broker.pool.clone(),
@@ -72,6 +117,9 @@ async fn greet(broker: Rc<Broker>, stream: Stream, seat: Charge) {
     );
     let connect = match read_connect(&broker, &stream, &mut frames).await {
         Ok(connect) => connect,
+        Err(Hangup::Link(error)) if tls::was_read_as_frame(&error) => {
+            return Hangup::Stalled("speaks TLS to a plain port").log(address);
+        }
         Err(hangup) => return hangup.log(address),
     };
     let leftover = frames.into_leftover();
@@ -91,10 +139,11 @@ async fn greet(broker: Rc<Broker>, stream: Stream, seat: Charge) {
     {
         Some(shard) => {
             let stream = stream.into_portable();
-            broker
-                .handle
-                .spawn_on(shard, |broker| serve(broker, stream.bind()))
-                .await;
+            let serve = |broker: Rc<Broker>| {
+                let stream = stream.bind(&broker.pool);
+                serve(broker, stream)
+            };
+            broker.handle.spawn_on(shard, serve).await;
         }
         None => serve(broker, stream).await,
     }
@@ -102,7 +151,7 @@ async fn greet(broker: Rc<Broker>, stream: Stream, seat: Charge) {
 
 async fn read_connect(
     broker: &Broker,
-    stream: &Stream,
+    stream: &Transport,
     frames: &mut FrameReader,
 ) -> Result<Box<CommandConnect>, Hangup> {
     let mut stopping = broker.handle.draining().wait();
@@ -133,18 +182,28 @@ async fn read_connect(
 
 async fn serve(
     broker: Rc<Broker>,
-    stream: Stream,
+    stream: Transport,
     address: SocketAddr,
     connect: &CommandConnect,
     leftover: Vec<u8>,
 ) {
     let config = broker.config();
+    let secured = match &stream {
+        Transport::Plain(_) => None,
+        Transport::Tls(secured) => Some(secured.clone()),
+    };
+    let certificate = || secured.as_ref()?.certificate();
     let credential = match &broker.handle.identity().authenticator {
         None => None,
-        Some(with) => match Box::pin(Credential::establish(with, connect, None)).await {
+        Some(with) => match Box::pin(Credential::establish(with, connect, certificate())).await {
             Ok(credential) => Some(credential),
             Err(hangup) => {
-                turn_away(&broker, &stream, &hangup);
+                turn_away(
+                    &broker,
+                    &stream,
+                    ServerError::AuthenticationError,
+                    hangup.to_string(),
+                );
                 return hangup.log(address);
             }
         },
@@ -181,15 +240,18 @@ async fn serve(
         .run()
         .await
         .log(address);
+    if let Some(secured) = secured {
+        secured.shutdown();
+    }
 }
 
 /// Nothing has been sent yet, so the socket has room.
-fn turn_away(broker: &Broker, stream: &Stream, hangup: &Hangup) {
+fn turn_away(broker: &Broker, stream: &dyn Pipe, error: ServerError, message: String) {
     let mut queue = SendQueue::new(broker.pool.clone());
     let error = CommandError {
         request_id: UNASKED,
-        error: ServerError::AuthenticationError.into(),
-        message: hangup.to_string(),
+        error: error.into(),
+        message,
     };
     pulsar::encode(&mut queue, error);
     let _ = queue.poll_flush(&mut Context::from_waker(Waker::noop()), stream);

@@ -7,6 +7,7 @@ use geminga_netproto::pulsar::proto::{
     CommandPartitionedTopicMetadataResponse, command_lookup_topic_response as lookup,
     command_partitioned_topic_metadata_response as metadata,
 };
+use geminga_netproto::tls::{Ports, Scheme};
 use geminga_shard::ShardId;
 
 use super::session::Session;
@@ -15,17 +16,24 @@ use crate::{BrokerError, Owner, TopicName};
 
 /// `.invalid` never resolves, so a client that tried to dial it would reach nobody.
 const LOGICAL_PREFIX: &str = "shard-";
-const LOGICAL_SUFFIX: &str = ".geminga.invalid:6650";
+const LOGICAL_SUFFIX: &str = ".geminga.invalid";
 
+/// Clients send it with a scheme or without, and with whichever port the lookup gave them.
 pub(super) fn steered_shard(logical_address: &str) -> Option<ShardId> {
-    let host = logical_address
-        .strip_prefix("pulsar://")
-        .unwrap_or(logical_address);
+    let (host, _port) = logical_address.rsplit('/').next()?.rsplit_once(':')?;
     host.strip_prefix(LOGICAL_PREFIX)?
         .strip_suffix(LOGICAL_SUFFIX)?
         .parse()
         .ok()
         .map(ShardId)
+}
+
+/// A logical address is never dialled, so Pulsar's usual numbers stand for the ports that are open.
+fn logical_ports(real: Ports) -> Ports {
+    Ports {
+        first: real.get(Scheme::Plain).map_or(6651, |_| 6650),
+        tls: real.tls.map(|_| 6651),
+    }
 }
 
 pub(super) async fn look_up(
@@ -57,30 +65,38 @@ async fn find(
     let (broker, topic) = (&session.broker, TopicName::parse(&request.topic)?);
     (session.authorize(|| Need::Topic(topic.clone(), Action::LookUp))).await?;
     let steered = broker.topics.ownership.is_none();
-    let (kind, address) = match broker
-        .topics
-        .find_owner(&topic, request.authoritative())
-        .await?
-    {
-        Owner::Elsewhere(member) => (lookup::LookupType::Redirect, member.address.to_string()),
+    let (handle, owner) = (
+        &broker.handle,
+        broker
+            .topics
+            .find_owner(&topic, request.authoritative())
+            .await?,
+    );
+    let (kind, host, ports) = match owner {
+        Owner::Elsewhere(member) => (
+            lookup::LookupType::Redirect,
+            member.host().to_owned(),
+            member.ports(),
+        ),
         Owner::Here if steered => (
             lookup::LookupType::Connect,
-            format!(
-                "{LOGICAL_PREFIX}{}{LOGICAL_SUFFIX}",
-                broker.handle.owner(&topic)
-            ),
+            format!("{LOGICAL_PREFIX}{}{LOGICAL_SUFFIX}", handle.owner(&topic)),
+            logical_ports(handle.identity().ports()),
         ),
         Owner::Here => {
-            let address = broker.handle.shard_address(&topic).await?;
-            (
-                lookup::LookupType::Connect,
-                address.ok_or(BrokerError::NotReady("The broker is starting"))?,
-            )
+            let own = handle
+                .identity()
+                .advertise
+                .clone()
+                .zip(handle.shard_ports(&topic));
+            let (host, ports) = own.ok_or(BrokerError::NotReady("The broker is starting"))?;
+            (lookup::LookupType::Connect, host, ports)
         }
     };
     Ok(CommandLookupTopicResponse {
         response: Some(kind.into()),
-        broker_service_url: Some(format!("pulsar://{address}")),
+        broker_service_url: ports.pulsar_url(Scheme::Plain, &host),
+        broker_service_url_tls: ports.pulsar_url(Scheme::Tls, &host),
         authoritative: Some(true),
         proxy_through_service_url: Some(steered),
         ..Default::default()

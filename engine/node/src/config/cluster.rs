@@ -1,7 +1,7 @@
 //! The keys that only a cluster's node has.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +15,7 @@ use super::values::Host;
 use crate::{node, wiring};
 
 const PEER_PORT_DEFAULT: u16 = 3181;
+const PEER_FILES: &str = "peer.ca_file, peer.cert_file and peer.key_file";
 
 /// A list such as `"broker,bookie"` or `["broker", "bookie"]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -143,6 +144,7 @@ impl Default for ClusterKeys {
 pub enum TransportName {
     #[default]
     Tcp,
+    Tls,
     Quic,
 }
 
@@ -157,27 +159,35 @@ pub struct PeerKeys {
 }
 
 impl PeerKeys {
-    fn transport(&self, shard_port_base: Option<u16>) -> Result<Transport> {
-        const FILES: &str = "peer.ca_file, peer.cert_file and peer.key_file";
-        match (
-            self.transport,
-            &self.ca_file,
-            &self.cert_file,
-            &self.key_file,
-        ) {
-            (TransportName::Tcp, None, None, None) => Ok(Transport::Tcp),
-            (TransportName::Tcp, ..) => {
-                bail!("{FILES} are only for peer.transport = quic; TCP is not encrypted")
+    fn transport(
+        &self,
+        shard_port_base: Option<u16>,
+        clients_ca: Option<&Path>,
+    ) -> Result<Transport> {
+        let files = [&self.ca_file, &self.cert_file, &self.key_file];
+        let credentials = |name| match files {
+            [Some(ca), Some(certificate), Some(key)] => Ok(Credentials::load_apart_from(
+                clients_ca,
+                ca,
+                certificate,
+                key,
+            )?),
+            _ => bail!("peer.transport = {name} needs all of {PEER_FILES}"),
+        };
+        Ok(match self.transport {
+            TransportName::Tcp if files.iter().any(|file| file.is_some()) => {
+                bail!(
+                    "{PEER_FILES} are only for peer.transport = tls or quic; tcp is not encrypted"
+                )
             }
-            (TransportName::Quic, Some(ca), Some(certificate), Some(key)) => {
-                Ok(Transport::Quic(Quic {
-                    credentials: Credentials::load(ca, certificate, key)?,
-                    // Shard 0 has the peer port.
-                    first_shard_port: shard_port_base.map(|base| base.saturating_add(1)),
-                }))
-            }
-            (TransportName::Quic, ..) => bail!("peer.transport = quic needs all of {FILES}"),
-        }
+            TransportName::Tcp => Transport::Tcp,
+            TransportName::Tls => Transport::Tls(credentials("tls")?),
+            TransportName::Quic => Transport::Quic(Quic {
+                credentials: credentials("quic")?,
+                // Shard 0 has the peer port.
+                first_shard_port: shard_port_base.map(|base| base.saturating_add(1)),
+            }),
+        })
     }
 }
 
@@ -248,23 +258,26 @@ impl Keys {
             (None, IpAddr::V6(ip)) => format!("[{ip}]"),
             (None, ip) => ip.to_string(),
         };
-        let fits = |base: u16| base > 0 && usize::from(base) + shards <= 1 << 16;
+        let count = self.shard_port_count(shards);
+        let fits = |base: u16| base > 0 && usize::from(base) + count <= 1 << 16;
         ensure!(
             self.shard_port_base.is_none_or(fits),
-            "shard_port_base must leave room for {shards} ports between 1 and 65535"
+            "shard_port_base must leave room for {count} ports between 1 and 65535"
         );
         let peer_port = self.peer_port.unwrap_or(PEER_PORT_DEFAULT);
         if let Some(base) = self.shard_port_base {
             let is_a_shards = |port: &u16| {
                 port.checked_sub(base)
-                    .is_some_and(|it| usize::from(it) < shards)
+                    .is_some_and(|it| usize::from(it) < count)
             };
-            if let Some(port) = [self.port, self.http_port, peer_port]
-                .into_iter()
+            if let Some(port) = self
+                .ports()
+                .map(|(_, port)| port)
+                .chain([peer_port])
                 .find(is_a_shards)
             {
                 bail!(
-                    "shard_port_base takes {shards} ports from {base}, and the node has another use for {port}"
+                    "shard_port_base takes {count} ports from {base}, and the node has another use for {port}"
                 );
             }
         }
@@ -277,12 +290,26 @@ impl Keys {
                  have the coord role, and it must name itself"
             );
         }
+        let clients_ca = self.tls.client_ca_file.as_deref();
+        let transport = self.peer.transport(self.shard_port_base, clients_ca)?;
+        if transport.credentials().is_none() {
+            const FIX: &str = "set peer.transport to tls or quic, with";
+            ensure!(
+                !self.auth.is_on(),
+                "a cluster that authenticates clients needs mutual TLS between its nodes, or anyone \
+                 could pass for one; {FIX} {PEER_FILES}"
+            );
+            ensure!(
+                !self.tls.only && !self.tls.require_client_certificate,
+                "tls.only and tls.require_client_certificate need mutual TLS between nodes too; {FIX} {PEER_FILES}"
+            );
+        }
         Ok(Membership {
             roles,
             metadata,
             host,
             peer_port,
-            transport: self.peer.transport(self.shard_port_base)?,
+            transport,
         })
     }
 }

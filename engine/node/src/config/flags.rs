@@ -66,7 +66,7 @@ pub struct Flags {
     /// The rack or zone of this bookie; a ledger's copies go to different ones
     #[arg(long, value_name = "NAME", help_heading = NODE_ONLY)]
     rack: Option<String>,
-    /// The first of the ports for clients, one for each shard [default: any free ports]
+    /// The first of the ports for clients, one for each shard, or two with TLS [default: any free ports]
     #[arg(long, value_name = "PORT", help_heading = NODE_ONLY)]
     shard_port_base: Option<String>,
     /// Set any key, such as broker.max_message_bytes=1048576; may be repeated

@@ -6,7 +6,9 @@
 mod cluster;
 mod flags;
 mod resources;
+mod secrets;
 mod sources;
+mod tls;
 mod values;
 
 use std::ffi::OsString;
@@ -24,6 +26,7 @@ pub(crate) use self::cluster::{Membership, MetadataUrl};
 pub use self::flags::Flags;
 pub(crate) use self::resources::Resources;
 use self::sources::{Given, Setting};
+use self::tls::TlsKeys;
 use self::values::{BindAddress, ClusterName, CpuList, Host, LogLevel};
 use crate::machine::Machine;
 
@@ -72,6 +75,7 @@ pub(crate) struct Keys {
     config: Option<String>,
     pub cluster: ClusterKeys,
     pub peer: PeerKeys,
+    pub tls: TlsKeys,
     pub etcd: geminga_coord::etcd::Config,
     pub auth: geminga_auth::Config,
     pub metrics: geminga_admin::metrics::Config,
@@ -103,6 +107,7 @@ impl Default for Keys {
             shard_port_base: None,
             cluster: ClusterKeys::default(),
             peer: PeerKeys::default(),
+            tls: TlsKeys::default(),
             etcd: Default::default(),
             auth: Default::default(),
             metrics: Default::default(),
@@ -126,11 +131,8 @@ impl Keys {
 
     /// Rules beyond a value's type. A message names, in full, each key that it concerns.
     fn check(&self) -> Result<()> {
-        let (port, http_port) = (self.port, self.http_port);
-        ensure!(
-            port == 0 || port != http_port,
-            "port and http_port must differ, but both are {port}"
-        );
+        self.tls.check()?;
+        self.check_ports_differ()?;
         self.storage
             .validate()
             .map_err(|rule| anyhow!("storage.{rule}"))?;
@@ -268,15 +270,19 @@ impl Schema {
             bail!("unknown key {key} from {source}; did you mean {nearest}?");
         }
         let accept = |value: Value| {
-            let mut tree = self.base.clone();
+            let (mut tree, text) = (self.base.clone(), value.to_string());
             insert(&mut tree, key, value.clone());
             let cause = match Keys::deserialize(&tree) {
+                Ok(_) if secrets::is_inline(&text) => {
+                    "save it in a file, and give that file's path".to_owned()
+                }
                 Ok(_) if value != "" => return Ok(value),
                 Ok(_) => "it cannot be empty; leave it out to get the default".to_owned(),
                 Err(error) => values::advice(&error.to_string()),
             };
             Err(anyhow!(
-                "bad value {value} for {key} from {source}: {cause}"
+                "bad value {} for {key} from {source}: {cause}",
+                secrets::quotable(&text)
             ))
         };
         match value {

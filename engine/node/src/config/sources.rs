@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::Flags;
+use super::secrets::quotable;
 
 const VARIABLE_PREFIX: &str = "GEMINGA_";
 
@@ -121,7 +122,7 @@ pub(super) fn from_toml(text: &str, source: &str) -> Result<Vec<Setting>> {
             true => "it has a no-break space; type an ordinary one instead",
             false => error.message(),
         };
-        let number = index + 1;
+        let (number, line) = (index + 1, quotable(line));
         anyhow!("{source} is not valid TOML at line {number}, {line:?}: {cause}")
     })?;
     let settings = leaves(table).into_iter().map(|(key, value)| Setting {

@@ -328,3 +328,56 @@ fn the_manual_lists_every_key_with_its_default() {
     keys.sort_unstable();
     assert_eq!(listed, keys);
 }
+
+#[test]
+fn a_tls_key_that_would_do_nothing_is_refused() {
+    const ON: &str = "--set tls.cert_file=a --set tls.key_file=b";
+    for (flags, expected) in [
+        ("--set tls.only=true".into(), "tls.only needs tls.cert_file"),
+        ("--set tls.port=6651".into(), "tls.port needs tls.cert_file"),
+        ("--set tls.cert_file=a".into(), "needs tls.key_file"),
+        (
+            format!("{ON} --set tls.require_client_certificate=true"),
+            "needs tls.client_ca_file",
+        ),
+        (format!("{ON} --port 6651"), "port and tls.port must differ"),
+        (
+            format!("{ON} --set tls.port=8443"),
+            "tls.port and tls.http_port must differ",
+        ),
+    ] {
+        let error = refusal(&flags, &[]);
+        assert!(error.contains(expected), "{error}");
+    }
+    load("--port 6651", &[]);
+    load(
+        &format!("{ON} --set tls.only=true --set tls.port=6650"),
+        &[],
+    );
+}
+
+#[test]
+fn a_secret_in_the_wrong_place_is_not_repeated() {
+    let (_keep, unquoted) = file("[etcd]\npassword = hunter2");
+    let pem = "-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----";
+    for (error, expected) in [
+        (
+            refusal("", &[("GEMINGA_TLS_KEY_FILE", pem)]),
+            "save it in a file",
+        ),
+        (
+            refusal("--set auth.token_secret_file=data:;base64,hunter2", &[]),
+            "save it in a file",
+        ),
+        (
+            refusal("--metadata etcd://root:hunter2@etcd1:2379", &[]),
+            "for metadata",
+        ),
+        (refusal(&format!("--config {unquoted}"), &[]), "line 2"),
+    ] {
+        assert!(
+            error.contains(expected) && !error.contains("hunter2"),
+            "{error}"
+        );
+    }
+}
