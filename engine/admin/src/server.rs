@@ -44,7 +44,6 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub(crate) struct Secured {
     /// The client's own, in DER, which the handshake has verified against the clients' CA.
-    #[allow(dead_code)]
     pub certificate: Option<Bytes>,
 }
 

@@ -1,6 +1,6 @@
 //! One shard's broker: what its connections share, and the inbox through which others reach it.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::rc::Rc;
 
 use geminga_coord::Metadata;
@@ -78,7 +78,6 @@ impl BrokerSeed {
                 memory_bytes,
             ),
             schemas,
-            own_address: OnceCell::new(),
             tasks: Tasks::default(),
         });
         let sweeps = [
@@ -107,9 +106,6 @@ pub(crate) struct Broker {
     pub large_frames: Budget,
     pub topics: Rc<Topics>,
     pub schemas: schema::Registry,
-    /// In a cluster, the `host:port` that leads straight to this shard.
-    #[allow(dead_code)]
-    pub own_address: OnceCell<String>,
     pub tasks: Tasks,
 }
 

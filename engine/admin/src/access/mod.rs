@@ -20,6 +20,7 @@ pub(crate) use self::brokers::Brokers;
 pub(crate) use self::routes::Routes;
 use crate::error::ApiError;
 use crate::extract::{self, Scope, Topic};
+use crate::server::Secured;
 use crate::subscriptions::Subscription;
 
 /// Besides superusers. From `Admin` on, it is for what the path names, and includes its tenant's admins.
@@ -126,7 +127,9 @@ impl Gate {
             return Ok(Caller(None));
         }
         let authorization = parts.headers.get(header::AUTHORIZATION);
-        let proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), None);
+        let certificate =
+            (parts.extensions.get::<Secured>()).and_then(|it| it.certificate.as_deref());
+        let proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), certificate);
         let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
         let principal = principal.map_err(|refusal| match refusal.is_temporary() {
             true => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal),
