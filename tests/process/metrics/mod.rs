@@ -77,6 +77,7 @@ fn the_figures_follow_the_traffic_and_agree_with_the_admin_api() {
             ("geminga_namespace_out_messages_total", tenant, 10.0),
             ("geminga_namespace_write_seconds_count", tenant, 10.0),
             ("geminga_shard_up", ("shard", "1"), 1.0),
+            ("geminga_shard_topics_complete", ("shard", "1"), 1.0),
         ] {
             assert_eq!(scrape.sum(name, &[label]), expected, "{name}");
         }

@@ -112,8 +112,8 @@ impl Gatherer {
                 note_use(&mut self.namespaces, name.clone(), now);
                 *gauges.entry(name).or_default() += &part;
             }
+            shard.is_surveyed = Some(survey.end.is_some());
             let Some((reading, news)) = survey.end else {
-                shard.has_answered = false;
                 continue;
             };
             shard.broker = Some(reading);

@@ -63,7 +63,9 @@ impl Memory {
 
 #[derive(Clone, Default)]
 pub(super) struct Shard {
-    pub has_answered: bool,
+    has_answered: bool,
+    /// Its topics are read in the background, which may lag on a shard that serves clients well.
+    pub is_surveyed: Option<bool>,
     pub probed: Option<Probed>,
     pub broker: Option<ShardReading>,
     load: Load,
@@ -92,7 +94,7 @@ impl Shard {
 
 #[rustfmt::skip]
 const RUNTIME: &[Family<Shard>] = &[
-    ("geminga_shard_up", Gauge, "Whether the shard answered this scrape. If not, its figures are old and its topics missing.", |it| flag(it.has_answered)),
+    ("geminga_shard_up", Gauge, "Whether the shard answered this scrape. If not, its figures are old.", |it| flag(it.has_answered)),
     ("geminga_shard_busy_seconds_total", Counter, "Time spent running tasks.", |it| it.load.runs.sum_seconds()),
     ("geminga_shard_stalls_total", Counter, "Times that it had work and finished no task's turn for 10 ms or more.", |it| it.stalls.count as f64),
     ("geminga_shard_stalled_seconds_total", Counter, "Time spent in stalls.", |it| it.stalls.time.as_secs_f64()),
@@ -100,6 +102,11 @@ const RUNTIME: &[Family<Shard>] = &[
     ("geminga_shard_queued_tasks", Gauge, "Tasks that serve clients and wait for the core.", |it| it.load.foreground_queue as f64),
     ("geminga_shard_queued_background_tasks", Gauge, "Background tasks that wait for the core.", |it| it.load.background_queue as f64),
     ("geminga_shard_foreign_wakes_total", Counter, "Times that another thread woke one of its tasks.", |it| it.load.wakes_from_other_threads as f64),
+];
+
+#[rustfmt::skip]
+const SURVEY: &[Family<bool>] = &[
+    ("geminga_shard_topics_complete", Gauge, "Whether this scrape has all of its topics.", |it| flag(*it)),
 ];
 
 #[rustfmt::skip]
@@ -127,6 +134,7 @@ pub(super) fn write(text: &mut Text, cluster: &Labels, shards: &[Shard]) {
     let labels = Vec::from_iter((0..shards.len()).map(label));
     let rows = Vec::from_iter(labels.iter().zip(shards));
     text.few(RUNTIME, &rows);
+    text.few(SURVEY, &having(&rows, |it| it.is_surveyed.as_ref()));
     text.few(BROKER, &having(&rows, |it| it.broker.as_ref()));
     text.few(
         BOOKIE,

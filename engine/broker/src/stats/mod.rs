@@ -29,7 +29,7 @@ const CLIENT_METADATA_BYTES_MAX: usize = 4 << 10;
 /// A rate covers between one and two of these.
 const RATE_WINDOW: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Traffic {
     pub messages: u64,
     pub bytes: u64,
@@ -70,7 +70,7 @@ impl Meter {
     /// Messages and bytes a second.
     pub fn rates(&self) -> (f64, f64) {
         let ([(since, then), _], total) = (self.marks.get(), self.total.get());
-        if total.messages == then.messages {
+        if total == then {
             return (0.0, 0.0);
         }
         let seconds = since.elapsed().as_secs_f64().max(1.0);
