@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from .figure import Figure, medians, show
 from .generator import Generator
@@ -18,7 +19,6 @@ from .process import MeasurementError, run, say
 from .server import REQUEST_SECONDS_MAX, Server, request
 from .systems.geminga import standalone
 
-RATE = 10_000
 SLOWDOWN_MAX = 2
 # Prometheus's default time-out.
 SCRAPE_MS_MAX = 10_000
@@ -61,10 +61,10 @@ def scrape(machine: Machine, server: Server) -> tuple[float, int]:
     return float(seconds), int(size)
 
 
-def phase(machine: Machine, server: Server, meanwhile: Callable[[], None]) -> Phase:
+def phase(machine: Machine, server: Server, rate: int, meanwhile: Callable[[], None]) -> Phase:
     stalls, slowest = -shard_total(server, "geminga_shard_stalls_total"), 0.0
     with (
-        Generator(machine, server).cued("--mode", "publish", "--rate", RATE) as load,
+        Generator(machine, server).cued("--mode", "publish", "--rate", rate) as load,
         ThreadPoolExecutor() as threads,
     ):
         load.begin()
@@ -80,7 +80,7 @@ def phase(machine: Machine, server: Server, meanwhile: Callable[[], None]) -> Ph
     return Phase(latency["p99_us"], latency["p99_9_us"], stalls, slowest * 1e3)
 
 
-def one_round(machine: Machine, server: Server, seconds: float) -> Iterator[Figure]:
+def one_round(machine: Machine, server: Server, rate: int, seconds: float) -> Iterator[Figure]:
     scrapes: list[tuple[float, int]] = []
 
     def keep_scraping() -> None:
@@ -88,8 +88,8 @@ def one_round(machine: Machine, server: Server, seconds: float) -> Iterator[Figu
         while time.monotonic() < end:
             scrapes.append(scrape(machine, server))
 
-    quiet = phase(machine, server, lambda: time.sleep(seconds))
-    scraped = phase(machine, server, keep_scraping)
+    quiet = phase(machine, server, rate, lambda: time.sleep(seconds))
+    scraped = phase(machine, server, rate, keep_scraping)
     longest, size = max(scrapes)
     say(f"Quiet: {quiet}\nDuring {len(scrapes)} scrapes of {size / 1e6:,.2f} MB: {scraped}")
     yield Figure("Publish p99", "µs", scraped.p99_us, quiet.p99_us, "quiet", at_most=SLOWDOWN_MAX)
@@ -113,7 +113,8 @@ def measure(arguments: argparse.Namespace) -> bool:
         before = server.peak_mib()
         scrape(machine, server)
         growth, limit = server.peak_mib() - before, 16 + topics * MEMORY_BYTES_PER_TOPIC_MAX / MIB
-        figures = medians(lambda: one_round(machine, server, arguments.seconds), arguments.rounds)
+        take = partial(one_round, machine, server, arguments.rate, arguments.seconds)
+        figures = medians(take, arguments.rounds)
         if (loaded := shard_total(server, "geminga_shard_topics")) < topics:
             raise MeasurementError(f"only {loaded:,.0f} topics stayed in memory")
     memory = Figure("Memory for a scrape", "MiB", growth, limit, "limit", at_most=1)
@@ -125,6 +126,7 @@ def main() -> int:
     add, default = parser.add_argument, "default: %(default)s"
     add("--topics", type=positive(int), default=100_000, metavar="N", help=default)
     add("--level", choices=["namespace", "topic"], default="topic", help=default)
+    add("--rate", type=positive(int), default=10_000, help=f"of the producer; {default}")
     add("--rounds", type=positive(int), default=3, metavar="N", help=default)
     add("--seconds", type=positive(float), default=8, help=f"of each half of a round; {default}")
     add("--json", action="store_true", help="print the figures as JSON")

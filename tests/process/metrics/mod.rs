@@ -11,7 +11,7 @@ use geminga_netproto::client::{ConsumerOptions, Outgoing, ProducerOptions, SubTy
 
 use self::exposition::Scrape;
 use crate::support::{
-    Process, Server, assert_refused, patiently, publish, run, scratch, standalone,
+    Process, Server, assert_refused, eventually, patiently, publish, run, scratch, standalone,
 };
 
 const ORDERS: (&str, &str) = ("topic", "persistent://public/default/orders");
@@ -224,4 +224,61 @@ fn a_namespace_counts_each_message_once_while_its_topics_come_and_go() {
         55.0
     );
     assert_eq!(count(scrape), 55.0);
+}
+
+#[test]
+fn a_tenant_is_shown_what_its_quotas_have_done() {
+    let directory = scratch();
+    let server = Server::start(&mut standalone(&directory));
+    for (policy, value) in [
+        (
+            "publishRate",
+            r#"{"publishThrottlingRateInMsg": 50, "publishThrottlingRateInByte": -1}"#,
+        ),
+        (
+            "backlogQuota",
+            r#"{"limitSize": 500, "limitTime": -1, "policy": "consumer_backlog_eviction"}"#,
+        ),
+    ] {
+        let route = format!("/admin/v2/namespaces/public/default/{policy}");
+        assert_eq!(server.http("POST", &route, value), (204, String::new()));
+    }
+    run(async {
+        let client = server.client();
+        let idle = client.subscribe("orders", ConsumerOptions::new("audit"));
+        idle.await.unwrap().close().await.unwrap();
+        let producer = client.producer("orders", ProducerOptions::default());
+        let producer = producer.await.unwrap();
+        for _ in 0..100 {
+            producer.send(&Outgoing::new("x")).unwrap();
+        }
+        for _ in 0..100 {
+            patiently("a receipt", producer.receipt()).await.unwrap();
+        }
+    });
+    let (tenant, evictions) = (
+        ("tenant", "public"),
+        "geminga_namespace_backlog_evictions_total",
+    );
+    let scrape = eventually(|| match Scrape::of(&server) {
+        scrape if scrape.sum(evictions, &[tenant]) > 0.0 => Ok(scrape),
+        _ => Err("nothing is evicted".to_owned()),
+    });
+    let held = scrape.sum("geminga_namespace_publish_throttles_total", &[tenant]);
+    assert!(held > 0.0);
+    assert_eq!(
+        scrape.sum("pulsar_publish_rate_limit_times", &[ORDERS]),
+        held
+    );
+    assert_eq!(
+        scrape.sum("pulsar_storage_backlog_quota_limit", &[ORDERS]),
+        500.0
+    );
+    assert_eq!(
+        scrape.sum("pulsar_storage_backlog_quota_limit_time", &[ORDERS]),
+        -1.0
+    );
+    let of_topic = "pulsar_storage_backlog_quota_exceeded_evictions_total";
+    let by = |kind| scrape.sum(of_topic, &[ORDERS, ("quota_type", kind)]);
+    assert_eq!((by("size"), by("time")), (scrape.sum(evictions, &[]), 0.0));
 }

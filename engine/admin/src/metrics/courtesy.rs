@@ -5,11 +5,12 @@
 //! between small pieces of work. A lower priority would do that too, but would starve the scrape
 //! just when the shards are busiest.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// After being kept off its core, the thread keeps it for this part of that time, which leaves it a
 /// fifth beside a shard that never rests.
 const KEPT_DIVISOR: u32 = 4;
+const KEPT_MAX: Duration = Duration::from_millis(1);
 
 pub(super) struct Courtesy {
     keeps_until: Instant,
@@ -29,7 +30,7 @@ impl Courtesy {
         if offered >= self.keeps_until {
             std::thread::yield_now();
             let lost = offered.elapsed();
-            self.keeps_until = offered + lost + lost / KEPT_DIVISOR;
+            self.keeps_until = offered + lost + KEPT_MAX.min(lost / KEPT_DIVISOR);
         }
     }
 }

@@ -138,6 +138,7 @@ const COMMON: &[Family<Figures>] = &[
     ("throughput_out", Gauge, "Bytes sent to consumers a second.", |(it, _)| it.outflow.bytes),
     ("in_messages_total", Counter, "Messages published.", |(_, it)| it.messages_in as f64),
     ("in_bytes_total", Counter, "Payload published.", |(_, it)| it.bytes_in as f64),
+    ("publish_rate_limit_times", Counter, "Sends that had to wait for a rate.", |(_, it)| it.publish_throttles as f64),
     ("msg_backlog", Gauge, "Unacknowledged entries, summed over subscriptions.", |(it, _)| it.backlog_entries as f64),
     ("storage_size", Gauge, "Bytes of stored payload, with all copies.", |(it, _)| it.replicated_bytes as f64),
     ("storage_logical_size", Gauge, "Bytes of stored payload, in one copy.", |(it, _)| it.stored_bytes as f64),
@@ -159,6 +160,12 @@ const OUTFLOW: &[Family<Figures>] = &[
     ("out_messages_total", Counter, "Messages sent to consumers.", |(_, it)| it.messages_out as f64),
     ("out_bytes_total", Counter, "Payload sent to consumers.", |(_, it)| it.bytes_out as f64),
     ("subscription_delayed", Gauge, "Entries that wait for their time.", |(it, _)| it.delayed_entries as f64),
+];
+
+#[rustfmt::skip]
+const QUOTAS: &[Family<Figures>] = &[
+    ("pulsar_storage_backlog_quota_limit", Gauge, "The backlog quota in bytes, or -1.", |(it, _)| it.backlog_bytes_max.map_or(-1.0, |it| it as f64)),
+    ("pulsar_storage_backlog_quota_limit_time", Gauge, "The backlog quota in seconds, or -1.", |(it, _)| it.backlog_seconds_max.map_or(-1.0, |it| it as f64)),
 ];
 
 /// Pulsar's broker and its dashboards differ on the name of the last class of sizes.
@@ -184,6 +191,7 @@ const SUBSCRIPTIONS: &[Family<SubscriptionReading>] = &[
     ("pulsar_subscription_consumers_count", Gauge, "Attached consumers.", |it| it.consumers as f64),
     ("pulsar_out_messages_total", Counter, "Messages sent to consumers.", |it| it.messages_out as f64),
     ("pulsar_out_bytes_total", Counter, "Payload sent to consumers.", |it| it.bytes_out as f64),
+    ("pulsar_subscription_dispatch_throttled_msg_events", Counter, "Times that delivery had to wait for a rate of messages or bytes.", |it| it.dispatch_throttles as f64),
     ("pulsar_subscription_total_msg_expired", Counter, "Entries expired.", |it| it.expired_entries as f64),
     ("pulsar_subscription_msg_rate_expired", Gauge, "Entries expired a second.", |it| it.expiry_rate),
     ("pulsar_subscription_msg_drop_rate", Gauge, "Non-persistent messages a second that no consumer had room for.", |it| it.drop_rate),
@@ -227,6 +235,7 @@ impl Messaging {
         for families in [TOPICS_COUNT, COMMON, OUTFLOW] {
             prefixed(text, "pulsar_broker_", families, &broker, |it| it).await?;
         }
+        write_evictions(text, "pulsar_broker_", &broker).await?;
 
         let namespaces = vec![namespaces];
         prefixed(text, "pulsar_", TOPICS_COUNT, &namespaces, |it| it).await?;
@@ -278,5 +287,30 @@ async fn write_figures(text: &mut Text, rows: &Rows<Figures>) -> Result<(), Aban
         let value = move |(it, _): &Figures| it.per_minute.appends_by_size[class].into();
         text.column(&name, Gauge, help, rows, value).await?;
     }
-    text.many(CLASS_TOTALS, rows).await
+    text.many(CLASS_TOTALS, rows).await?;
+    text.many(QUOTAS, rows).await?;
+    write_evictions(text, "pulsar_", rows).await
+}
+
+async fn write_evictions(
+    text: &mut Text,
+    prefix: &str,
+    rows: &Rows<Figures>,
+) -> Result<(), Abandoned> {
+    if rows.iter().any(|page| !page.is_empty()) {
+        let name = format!("{prefix}storage_backlog_quota_exceeded_evictions_total");
+        text.family(
+            &name,
+            Counter,
+            "Times that a backlog quota dropped messages.",
+        );
+    }
+    for page in rows {
+        for (labels, (_, it)) in page {
+            text.sample(&labels.with("quota_type", "size"), it.size_evictions as f64);
+            text.sample(&labels.with("quota_type", "time"), it.age_evictions as f64);
+            text.send_if_full().await?;
+        }
+    }
+    Ok(())
 }

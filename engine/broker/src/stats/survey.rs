@@ -62,6 +62,11 @@ pub struct Gauges {
     pub backlog_entries: u64,
     pub delayed_entries: u64,
     pub unacked_messages: u64,
+    /// Of sends that wait for a rate.
+    pub held_bytes: u64,
+    /// The backlog quotas in force. Of several topics, the largest.
+    pub backlog_bytes_max: Option<u64>,
+    pub backlog_seconds_max: Option<u64>,
     pub per_minute: Usage,
 }
 
@@ -81,6 +86,9 @@ impl AddAssign<&Self> for Gauges {
         self.backlog_entries += other.backlog_entries;
         self.delayed_entries += other.delayed_entries;
         self.unacked_messages += other.unacked_messages;
+        self.held_bytes += other.held_bytes;
+        self.backlog_bytes_max = self.backlog_bytes_max.max(other.backlog_bytes_max);
+        self.backlog_seconds_max = self.backlog_seconds_max.max(other.backlog_seconds_max);
         self.per_minute = self.per_minute.plus(&other.per_minute);
     }
 }
@@ -112,6 +120,7 @@ pub struct SubscriptionReading {
     pub delayed_entries: u64,
     pub messages_out: u64,
     pub bytes_out: u64,
+    pub dispatch_throttles: u64,
     pub expired_entries: u64,
     pub expiry_rate: f64,
     pub drop_rate: f64,

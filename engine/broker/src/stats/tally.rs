@@ -25,6 +25,13 @@ pub struct Counts {
     pub bytes_in: u64,
     pub messages_out: u64,
     pub bytes_out: u64,
+    /// From here on, what quotas have done.
+    pub publish_throttles: u64,
+    pub dispatch_throttles: u64,
+    pub subscribe_throttles: u64,
+    pub size_evictions: u64,
+    pub age_evictions: u64,
+    pub blocked_producers: u64,
 }
 
 impl Counts {
@@ -34,6 +41,12 @@ impl Counts {
             bytes_in: join(self.bytes_in, other.bytes_in),
             messages_out: join(self.messages_out, other.messages_out),
             bytes_out: join(self.bytes_out, other.bytes_out),
+            publish_throttles: join(self.publish_throttles, other.publish_throttles),
+            dispatch_throttles: join(self.dispatch_throttles, other.dispatch_throttles),
+            subscribe_throttles: join(self.subscribe_throttles, other.subscribe_throttles),
+            size_evictions: join(self.size_evictions, other.size_evictions),
+            age_evictions: join(self.age_evictions, other.age_evictions),
+            blocked_producers: join(self.blocked_producers, other.blocked_producers),
         }
     }
 }

@@ -43,6 +43,7 @@ impl Subscription {
             delayed_entries: state.shared_delivery().map_or(0, SharedDelivery::delayed),
             messages_out: sent.messages,
             bytes_out: sent.bytes,
+            dispatch_throttles: self.quota_stats().dispatch_throttled_events,
             expired_entries: history.expired.total(),
             expiry_rate: history.expired.meter.rate(),
             drop_rate: history.dropped.meter.rate(),

@@ -29,11 +29,18 @@ impl Topic {
     /// Passes what is new in its counts on to its namespace, and returns them.
     pub(super) fn report_counts(&self) -> Counts {
         let (inflow, outflow) = (self.publishing.meter.total(), self.outflow.total());
+        let quotas = self.quota_stats();
         let counts = Counts {
             messages_in: inflow.messages,
             bytes_in: inflow.bytes,
             messages_out: outflow.messages,
             bytes_out: outflow.bytes,
+            publish_throttles: quotas.publish_rate_limited_times,
+            dispatch_throttles: quotas.dispatch_throttled_events,
+            subscribe_throttles: quotas.subscribe_rate_limited_times,
+            size_evictions: quotas.backlog_quota_size_evictions,
+            age_evictions: quotas.backlog_quota_time_evictions,
+            blocked_producers: quotas.backlog_quota_blocked_producers,
         };
         let (mut reported, present) = (self.reported.0.borrow_mut(), (counts, self.log.usage()));
         let earlier = reported.as_deref().copied().unwrap_or_default();
@@ -47,7 +54,7 @@ impl Topic {
 
     pub async fn reading(&self, detail: Detail, pacer: &mut Pacer) -> TopicReading {
         let (stored_bytes, copies) = (self.log.stored_bytes(), u64::from(self.log.copies()));
-        let attached = self.producers.list();
+        let (attached, quotas) = (self.producers.list(), self.quota_stats());
         let mut gauges = Gauges {
             topics: 1,
             producers: attached.len() as u64,
@@ -55,6 +62,9 @@ impl Topic {
             outflow: self.outflow.rates().into(),
             stored_bytes: stored_bytes * copies.min(1),
             replicated_bytes: stored_bytes * copies,
+            held_bytes: quotas.publish_held_bytes,
+            backlog_bytes_max: quotas.backlog_quota_limit_size.try_into().ok(),
+            backlog_seconds_max: quotas.backlog_quota_limit_time.try_into().ok(),
             per_minute: self.log.usage_per_minute(),
             ..Gauges::default()
         };
