@@ -167,6 +167,18 @@ fn brokers_with_no_plain_port_and_no_client_certificate_ask_each_other_and_fail_
     };
     let topic = topic_of_last_node(&cluster, &root);
 
+    let (name, token) = (
+        topic.replacen('/', "://", 1),
+        Login::token(root.token.clone().unwrap()),
+    );
+    round_trip(
+        (cluster[1].host, 16651).into(),
+        &root.connector,
+        token,
+        &name,
+    )
+    .unwrap();
+
     let wide = https(&cluster[1], "/admin/v2/persistent/public/default/wide");
     assert_eq!(
         root.send("PUT", &format!("{wide}/partitions"), "16")

@@ -6,6 +6,9 @@ mod standalone;
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 
+use geminga_netproto::client::{
+    Client, ClientConfig, ClientError, ConsumerOptions, Login, Outgoing, ProducerOptions,
+};
 use geminga_netproto::pulsar::Command;
 use geminga_netproto::pulsar::proto::{
     CommandConnect, CommandLookupTopic, CommandLookupTopicResponse,
@@ -14,7 +17,7 @@ use geminga_netproto::tls::Connector;
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::Value;
 
-use crate::support::{Process, Socket, encode, eventually};
+use crate::support::{PATIENCE, Process, Socket, encode, eventually, patiently, run};
 
 type Secure = StreamOwned<ClientConnection, std::net::TcpStream>;
 
@@ -55,6 +58,34 @@ fn look_up(socket: &mut Socket<Secure>, topic: &str) -> CommandLookupTopicRespon
         Command::LookupTopicResponse(response) => response,
         other => panic!("{other:?}"),
     }
+}
+
+/// Sends messages from one byte to several records and socket buffers long, and reads them back.
+fn round_trip(
+    address: SocketAddr,
+    connector: &Connector,
+    login: Login,
+    topic: &str,
+) -> Result<(), ClientError> {
+    let config = ClientConfig {
+        connect_timeout: PATIENCE,
+        operation_timeout: PATIENCE,
+        login: Some(login),
+        tls: Some(connector.clone()),
+        ..ClientConfig::default()
+    };
+    run(async {
+        let client = Client::new(&format!("pulsar+ssl://{address}"), config)?;
+        let consumer = client.subscribe(topic, ConsumerOptions::new("s")).await?;
+        let producer = client.producer(topic, ProducerOptions::default()).await?;
+        for bytes in [1, 16 << 10, 3 << 20] {
+            let payload = Vec::from_iter((0..bytes).map(|index| (index % 251) as u8));
+            producer.publish(&Outgoing::new(payload.clone())).await?;
+            assert!(patiently("a message", consumer.receive()).await?.payload == payload);
+        }
+        client.close().await;
+        Ok(())
+    })
 }
 
 struct Answer {

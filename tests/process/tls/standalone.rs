@@ -224,6 +224,28 @@ fn an_untrusted_certificate_gets_nowhere_and_none_only_while_it_is_optional() {
 }
 
 #[test]
+fn a_certificates_common_name_is_its_role_on_both_ports() {
+    let site = Site::new();
+    let secured = site.start(&[
+        "tls.client_ca_file=ca.pem",
+        "auth.certificates=true",
+        "auth.superuser_roles=alice",
+    ]);
+    let [alice, bob] =
+        ["alice", "bob"].map(|name| site.ca.connector(Some(&site.ca.issue(name, &[]))));
+    let nobody = site.ca.connector(None);
+    let tenants = format!("{}/admin/v2/tenants", secured.https);
+    for (client, status) in [(alice, 200), (bob, 403), (nobody, 401)] {
+        let sent = round_trip(secured.address, &client, Login::certificate(), "a");
+        assert_eq!(sent.is_ok(), status == 200, "{sent:?}");
+        assert_eq!(
+            anonymous(&client).send("GET", &tenants, "").unwrap().status,
+            status
+        );
+    }
+}
+
+#[test]
 fn a_new_certificate_is_taken_up_and_a_broken_one_is_reported_once() {
     let (site, next) = (Site::new(), Authority::new("next"));
     let secured = site.start(&[]);

@@ -51,7 +51,6 @@ struct View {
 impl Cluster {
     /// Keeps a value about this broker in the store while it lives, or with `None` withdraws it.
     /// Returns its key.
-    #[allow(dead_code)]
     pub(crate) fn announce(&self, prefix: &str, value: Option<bytes::Bytes>) -> String {
         let key = format!("{prefix}{}", self.0.own.address);
         match value {

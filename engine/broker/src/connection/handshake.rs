@@ -13,6 +13,7 @@ use geminga_netproto::pulsar::proto::{
 };
 use geminga_netproto::pulsar::{self, Command};
 use geminga_netproto::tls::{self, Acceptor, Entrance, Failure};
+use geminga_shard::lane::Lane;
 use geminga_shard::net::Stream;
 use geminga_shard::{Charge, ShardId, time};
 use tracing::{debug, info, warn};
@@ -81,6 +82,7 @@ async fn greet_over_tls(
     seat: Charge,
     turn: Charge,
 ) {
+    Lane::guests().enter();
     let client = stream.peer_addr();
     let secured = transport::secure(broker.clone(), stream.clone(), acceptor).await;
     drop(turn);
@@ -92,13 +94,12 @@ async fn greet_over_tls(
         Err(Hangup::Link(LinkError::Io(error))) => match Failure::within(&error) {
             // Other brokers knock like this too, to see whether this one is alive.
             Some(Failure::NotTls) => {
-                let reason = "This port takes only TLS: use a pulsar+ssl:// URL";
-                turn_away(
-                    &broker,
-                    &stream,
-                    ServerError::NotAllowedError,
-                    reason.into(),
-                );
+                let refusal = CommandError {
+                    request_id: UNASKED,
+                    error: ServerError::NotAllowedError.into(),
+                    message: "This port takes only TLS: use a pulsar+ssl:// URL".into(),
+                };
+                turn_away(&broker, &stream, refusal);
                 debug!(%client, "disconnected: {error}");
             }
             Some(failure) => info!(%client, "disconnected: {failure}"),
@@ -109,6 +110,7 @@ async fn greet_over_tls(
 }
 
 async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge) {
+    Lane::guests().enter();
     let address = stream.peer_addr();
     let mut frames = FrameReader::new(
         broker.pool.clone(),
@@ -187,6 +189,7 @@ async fn serve(
     connect: &CommandConnect,
     leftover: Vec<u8>,
 ) {
+    Lane::guests().enter();
     let config = broker.config();
     let secured = match &stream {
         Transport::Plain(_) => None,
@@ -198,12 +201,9 @@ async fn serve(
         Some(with) => match Box::pin(Credential::establish(with, connect, certificate())).await {
             Ok(credential) => Some(credential),
             Err(hangup) => {
-                turn_away(
-                    &broker,
-                    &stream,
-                    ServerError::AuthenticationError,
-                    hangup.to_string(),
-                );
+                if let Some(refusal) = hangup.refusal() {
+                    turn_away(&broker, &stream, refusal);
+                }
                 return hangup.log(address);
             }
         },
@@ -246,13 +246,8 @@ async fn serve(
 }
 
 /// Nothing has been sent yet, so the socket has room.
-fn turn_away(broker: &Broker, stream: &dyn Pipe, error: ServerError, message: String) {
+fn turn_away(broker: &Broker, stream: &dyn Pipe, refusal: CommandError) {
     let mut queue = SendQueue::new(broker.pool.clone());
-    let error = CommandError {
-        request_id: UNASKED,
-        error: error.into(),
-        message,
-    };
-    pulsar::encode(&mut queue, error);
+    pulsar::encode(&mut queue, refusal);
     let _ = queue.poll_flush(&mut Context::from_waker(Waker::noop()), stream);
 }

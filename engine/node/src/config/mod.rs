@@ -142,6 +142,17 @@ impl Keys {
         self.auth
             .validate()
             .map_err(|rule| anyhow!("auth.{rule}"))?;
+        ensure!(
+            !self.auth.certificates || self.tls.client_ca_file.is_some(),
+            "auth.certificates needs tls.client_ca_file, the CA that clients' certificates come from"
+        );
+        self.etcd
+            .validate()
+            .map_err(|rule| anyhow!("etcd.{rule}"))?;
+        ensure!(
+            !self.etcd.is_set() || matches!(self.metadata, Some(MetadataUrl::Etcd(_))),
+            "the etcd settings need --metadata etcd://..."
+        );
         self.log.validate().map_err(|rule| anyhow!("log.{rule}"))?;
         self.broker
             .validate()

@@ -335,6 +335,10 @@ fn a_tls_key_that_would_do_nothing_is_refused() {
     for (flags, expected) in [
         ("--set tls.only=true".into(), "tls.only needs tls.cert_file"),
         ("--set tls.port=6651".into(), "tls.port needs tls.cert_file"),
+        (
+            format!("{ON} --set auth.certificates=true"),
+            "auth.certificates needs tls.client_ca_file",
+        ),
         ("--set tls.cert_file=a".into(), "needs tls.key_file"),
         (
             format!("{ON} --set tls.require_client_certificate=true"),

@@ -10,7 +10,6 @@ import java.util.UUID;
 import org.apache.pulsar.client.admin.PulsarAdminException.ConflictException;
 import org.apache.pulsar.client.admin.PulsarAdminException.NotAllowedException;
 import org.apache.pulsar.client.admin.PulsarAdminException.NotFoundException;
-import org.apache.pulsar.common.policies.data.PublishRate;
 import org.apache.pulsar.common.policies.data.TenantInfo;
 import org.junit.jupiter.api.Test;
 
@@ -53,8 +52,7 @@ final class TenancyTest extends ClientFixture {
 
     @Test
     void anUnsupportedRouteIsRefusedAndNotIgnored() throws Exception {
-        var rate = new PublishRate(10, 1000);
-        assertThrows(NotAllowedException.class, () -> ADMIN.namespaces().setPublishRate("public/default", rate));
+        assertThrows(NotAllowedException.class, () -> ADMIN.namespaces().setOffloadThreshold("public/default", 1000));
     }
 
     private static TenantInfo withAdmin(String role) {
