@@ -23,6 +23,7 @@ const STALE_TOKEN: [&str; 3] = [
     "etcdserver: revision of auth store is old",
 ];
 const WRONG_PASSWORD: &str = "etcdserver: authentication failed";
+const NOT_ROOT: &str = "etcdserver: permission denied";
 const NO_USERS: &str = "etcdserver: authentication is not enabled";
 
 type Token = Option<AsciiMetadataValue>;
@@ -96,8 +97,13 @@ impl Member {
     }
 
     pub async fn status(self) -> Result<wire::MemberStatus, Status> {
-        self.ask("/etcdserverpb.Maintenance/Status", wire::Nothing {})
-            .await
+        let asking = self.ask("/etcdserverpb.Maintenance/Status", wire::Nothing {});
+        asking.await.map_err(|status| match status.message() {
+            NOT_ROOT => Status::permission_denied(
+                "it does not tell its version; before 3.6.12, only a user with the role root may ask",
+            ),
+            _ => status,
+        })
     }
 
     /// A token ends with its time, and with any change to etcd's users or roles.

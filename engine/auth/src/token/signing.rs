@@ -85,8 +85,8 @@ impl Signer {
             signer.sign(&json!({}), None).is_ok().then_some(signer)
         };
         readings.into_iter().find_map(signer).context(
-            "it holds no RSA, P-256, P-384 or Ed25519 private key in unencrypted PKCS #8; \
-             `openssl pkey -in FILE` converts other forms",
+            "it holds no RSA, P-256, P-384 or Ed25519 private key in unencrypted PKCS #8, which \
+             `openssl pkey -in FILE` writes; an EC key must include its public half",
         )
     }
 
