@@ -1,7 +1,8 @@
 //! Lanes: groups of tasks that get equal parts of a busy shard, however many tasks each has.
 //!
-//! A task is in no lane unless it is put in one. While a shard has fewer than two lanes they make no
-//! difference, and cost nothing. A simulation, where computing takes no time, has no use for them.
+//! A background task is in the lane of the task that spawned it. A foreground one, which may come
+//! to serve everybody, is in none unless it is put there. While a shard has fewer than two lanes they
+//! make no difference. A simulation, where computing takes no time, has no use for them.
 
 use std::marker::PhantomData;
 use std::rc::Rc;
@@ -66,7 +67,7 @@ mod tests {
     use futures::future::join_all;
 
     use super::*;
-    use crate::{block_on, spawn, time};
+    use crate::{block_on, spawn, spawn_background, time};
 
     /// Adds the time that it has the core for to `own`, until `done` has reached a fifth of a second.
     fn toil(own: Rc<Cell<Duration>>, done: Rc<Cell<Duration>>) -> impl Future<Output = ()> {
@@ -86,18 +87,28 @@ mod tests {
 
     #[test]
     fn one_task_gets_as_much_of_the_core_as_a_lane_of_hundreds() {
-        let [lone, crowd] = block_on(async {
-            let (lanes, done) = ([Lane::new(), Lane::new()], Rc::<Cell<Duration>>::default());
-            let times: [Rc<Cell<Duration>>; 2] = Default::default();
-            let start = |index: usize| {
-                lanes[index].host(|| spawn(toil(times[index].clone(), done.clone())))
-            };
-            join_all((0..300).map(|task| start(usize::from(task > 0)))).await;
-            times.map(|time| time.get().as_secs_f64())
-        })
-        .unwrap();
-        // Without lanes it gets 1/299. Another program may take the core during either's turn.
-        assert!(lone > crowd / 3.0, "{lone} s beside {crowd} s");
+        for in_background in [false, true] {
+            let [lone, crowd] = block_on(async {
+                let (lanes, done) = ([Lane::new(), Lane::new()], Rc::<Cell<Duration>>::default());
+                let times: [Rc<Cell<Duration>>; 2] = Default::default();
+                let start = |index: usize| {
+                    let work = toil(times[index].clone(), done.clone());
+                    lanes[index].host(|| {
+                        spawn(async move {
+                            match in_background {
+                                true => spawn_background(work).await,
+                                false => work.await,
+                            }
+                        })
+                    })
+                };
+                join_all((0..300).map(|task| start(usize::from(task > 0)))).await;
+                times.map(|time| time.get().as_secs_f64())
+            })
+            .unwrap();
+            // Without lanes it gets 1/299. Another program may take the core during either's turn.
+            assert!(lone > crowd / 3.0, "{lone} s beside {crowd} s");
+        }
     }
 
     #[test]

@@ -126,15 +126,16 @@ pub(crate) struct Scheduler {
     /// Keys. That of a task which has ended costs at most a needless poll of its successor.
     foreground: RefCell<VecDeque<usize>>,
     background: RefCell<VecDeque<usize>>,
-    /// While there are several, `foreground` holds the keys of just one.
-    lanes: RefCell<Lanes>,
+    /// While there are several, each of those queues holds the keys of just one. Both have the same
+    /// lanes, and count their time apart.
+    foreground_lanes: RefCell<Lanes>,
+    background_lanes: RefCell<Lanes>,
     has_lanes: Cell<bool>,
     /// What the lanes have run for since glommio last had the core.
     in_lanes: Cell<Duration>,
     /// The lane of tasks that are spawned now.
     spawning_into: Cell<LaneId>,
-    /// The lane that the running task has asked for.
-    moving_to: Cell<Option<LaneId>>,
+    running_lane: Cell<LaneId>,
     door: Arc<Door>,
     /// It is running, or glommio has been asked to run it.
     is_awake: Cell<bool>,
@@ -177,11 +178,12 @@ impl Scheduler {
             tasks: RefCell::default(),
             foreground: RefCell::default(),
             background: RefCell::default(),
-            lanes: RefCell::default(),
+            foreground_lanes: RefCell::default(),
+            background_lanes: RefCell::default(),
             has_lanes: Cell::new(false),
             in_lanes: Cell::default(),
             spawning_into: Cell::new(COMMON),
-            moving_to: Cell::new(None),
+            running_lane: Cell::new(COMMON),
             door: Arc::new(door),
             is_awake: Cell::new(false),
             hands_over: Cell::new(false),
@@ -195,7 +197,11 @@ impl Scheduler {
     /// Returns the task's key.
     pub(crate) fn spawn(&self, queue: Queue, future: BoxedTask) -> usize {
         let mut tasks = self.tasks.borrow_mut();
-        let (key, lane) = (tasks.vacant_key(), self.spawning_into.get());
+        let key = tasks.vacant_key();
+        let lane = match (self.spawning_into.get(), queue) {
+            (COMMON, Queue::Background) => self.running_lane.get(),
+            (lane, _) => lane,
+        };
         let state = Arc::new(TaskWaker {
             key,
             queue,
@@ -214,17 +220,24 @@ impl Scheduler {
     }
 
     pub(crate) fn open_lane(&self) -> LaneId {
-        let mut lanes = self.lanes.borrow_mut();
+        self.background_lanes.borrow_mut().open();
+        let mut lanes = self.foreground_lanes.borrow_mut();
         let lane = lanes.open();
         self.has_lanes.set(lanes.are_several());
         lane
     }
 
     pub(crate) fn close_lane(&self, lane: LaneId) {
-        let mut lanes = self.lanes.borrow_mut();
-        lanes.close(lane);
-        if !lanes.are_several() && self.has_lanes.replace(false) {
-            lanes.merge_into(&mut self.foreground.borrow_mut());
+        for (lanes, queue) in [
+            (&self.foreground_lanes, &self.foreground),
+            (&self.background_lanes, &self.background),
+        ] {
+            let mut lanes = lanes.borrow_mut();
+            lanes.close(lane);
+            if !lanes.are_several() {
+                self.has_lanes.set(false);
+                lanes.merge_into(&mut queue.borrow_mut());
+            }
         }
     }
 
@@ -233,7 +246,7 @@ impl Scheduler {
     }
 
     pub(crate) fn move_running_task(&self, lane: LaneId) {
-        self.moving_to.set(Some(lane));
+        self.running_lane.set(lane);
     }
 
     pub(crate) fn set_handing_over(&self, hands_over: bool) {
@@ -248,8 +261,10 @@ impl Scheduler {
         Load {
             runs: self.runs.borrow().clone(),
             tasks: self.tasks.borrow().len(),
-            foreground_queue: self.foreground.borrow().len() + self.lanes.borrow().queued(),
-            background_queue: self.background.borrow().len(),
+            foreground_queue: self.foreground.borrow().len()
+                + self.foreground_lanes.borrow().queued(),
+            background_queue: self.background.borrow().len()
+                + self.background_lanes.borrow().queued(),
             wakes_from_other_threads: self.foreign_wakes(),
         }
     }
@@ -278,9 +293,8 @@ impl Scheduler {
     #[inline]
     fn enqueue(&self, key: usize, queue: Queue, lane: LaneId) {
         match queue {
+            _ if self.has_lanes.get() && self.divert(key, queue, lane) => {}
             Queue::Background => self.background.borrow_mut().push_back(key),
-            _ if self.has_lanes.get()
-                && (self.lanes.borrow_mut()).divert(lane, key, self.hands_over.get()) => {}
             _ if self.hands_over.get() => {
                 self.heirs.update(|count| count + 1);
                 self.foreground.borrow_mut().push_front(key);
@@ -290,6 +304,20 @@ impl Scheduler {
         if !self.is_awake.replace(true) {
             self.door.wake_by_ref();
         }
+    }
+
+    /// Whether the task has been queued in a lane whose turn it is not.
+    fn divert(&self, key: usize, queue: Queue, lane: LaneId) -> bool {
+        match queue {
+            Queue::Background => self.background_lanes.borrow_mut().divert(lane, key, false),
+            _ => (self.foreground_lanes.borrow_mut()).divert(lane, key, self.hands_over.get()),
+        }
+    }
+
+    #[inline]
+    fn has_background(&self) -> bool {
+        !self.background.borrow().is_empty()
+            || self.has_lanes.get() && self.background_lanes.borrow().any_waits()
     }
 
     /// Gives runnable tasks to `poll`, until there are none or I/O needs attention. It arranges for
@@ -338,7 +366,7 @@ impl Scheduler {
             self.runs.borrow_mut().record(began.elapsed(), 1);
         }
         let is_cut_short = self.in_lanes.take() >= SHARED_IO_GAP;
-        if shares.pause.is_none() && (is_cut_short || !self.background.borrow().is_empty()) {
+        if shares.pause.is_none() && (is_cut_short || self.has_background()) {
             shares.pause = Some(arm(cx, SHORTEST_SLEEP));
         }
         pulse.set_polling(false);
@@ -358,13 +386,13 @@ impl Scheduler {
         spare: &mut Duration,
         poll: &mut impl FnMut(&mut Entry) -> Poll<()>,
     ) -> bool {
-        if self.background.borrow().is_empty() {
+        if !self.has_background() {
             *spare = Duration::ZERO;
             return self.run_foreground(poll);
         }
         let (began, nanos) = (time::now(), |time: Duration| time.as_nanos() as i64);
         if shares.is_spending {
-            self.run_next(&self.background, poll);
+            self.run_background(poll);
             shares.credit -= nanos(began.elapsed());
             *spare = Duration::ZERO;
         } else if self.run_foreground(poll) {
@@ -374,7 +402,7 @@ impl Scheduler {
         } else if spare.is_zero() {
             return false;
         } else {
-            self.run_next(&self.background, poll);
+            self.run_background(poll);
             let took = began.elapsed();
             *spare = spare.saturating_sub(took);
             shares.credit = (shares.credit - nanos(took)).max(0);
@@ -386,13 +414,32 @@ impl Scheduler {
 
     #[inline]
     fn run_foreground(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
+        self.in_turn(&self.foreground_lanes, &self.foreground, || {
+            self.run_first(poll)
+        })
+    }
+
+    fn run_background(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) {
+        self.in_turn(&self.background_lanes, &self.background, || {
+            self.run_next(&self.background, poll)
+        });
+    }
+
+    /// Has `run` find the right lane's tasks in `queue`, and charges that lane for them.
+    #[inline]
+    fn in_turn(
+        &self,
+        lanes: &RefCell<Lanes>,
+        queue: &RefCell<VecDeque<usize>>,
+        run: impl FnOnce() -> bool,
+    ) -> bool {
         let began = self.has_lanes.get().then(|| {
-            (self.lanes.borrow_mut()).choose(&mut self.foreground.borrow_mut());
+            lanes.borrow_mut().choose(&mut queue.borrow_mut());
             time::now()
         });
-        let has_run = self.run_first(poll);
+        let has_run = run();
         if let Some(took) = began.filter(|_| has_run).map(time::Instant::elapsed) {
-            self.lanes.borrow_mut().charge(took);
+            lanes.borrow_mut().charge(took);
             self.in_lanes.update(|time| time + took);
         }
         has_run
@@ -444,10 +491,9 @@ impl Scheduler {
         touch(&*entry.state);
         touch(&*entry.future);
         entry.state.runnable.store(false, Ordering::Relaxed);
+        (self.running_lane).set(entry.state.lane.load(Ordering::Relaxed));
         let polled = poll(&mut entry);
-        if let Some(lane) = self.moving_to.take() {
-            entry.state.lane.store(lane, Ordering::Relaxed);
-        }
+        (entry.state.lane).store(self.running_lane.get(), Ordering::Relaxed);
         if polled.is_pending() {
             self.tasks.borrow_mut()[key] = Some(entry);
         } else {

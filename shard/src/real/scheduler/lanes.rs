@@ -59,6 +59,10 @@ impl Lanes {
         self.lanes.len() - self.closed.len() > GUESTS as usize + 2
     }
 
+    pub fn any_waits(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// The runnable tasks of all but the current lane.
     pub fn queued(&self) -> usize {
         self.lanes.iter().map(|lane| lane.keys.len()).sum()
