@@ -73,12 +73,9 @@ async fn three_brokers() -> Vec<Node> {
     nodes
 }
 
-/// Brokers that saw more of an overshoot make up for more of it, so their parts are not quite equal.
 #[track_caller]
 fn assert_shared<const N: usize>(rates: [f64; N], total: f64) {
-    assert_near([rates.iter().sum()], [total]);
-    let least = 0.75 * total / N as f64;
-    assert!(rates.iter().all(|&rate| rate >= least), "{rates:?}");
+    assert_near(rates, [total / N as f64; N]);
 }
 
 #[test]

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use geminga_coord::{MetadataError, RecordError, Revision, Txn};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Catalog, Fields, POLICIES_PREFIX, as_read, record};
@@ -22,8 +22,17 @@ pub(crate) const USAGE_PREFIX: &str = "/groups/usage/";
 
 const POLICIES_PER_PAGE: usize = 100;
 
-/// By group, for publishing and then dispatch: thousandths of the limits on messages and on bytes.
-pub(crate) struct Usage(pub BTreeMap<String, [[u16; 2]; 2]>);
+/// What a broker has just used of one limit.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Use {
+    pub thousandths: u16,
+    /// It was all that the broker allowed itself.
+    pub wants_more: bool,
+}
+
+/// By group, for publishing and then dispatch: of messages, and of bytes.
+pub(crate) struct Usage(pub BTreeMap<String, [[Use; 2]; 2]>);
 
 impl Usage {
     pub fn encode(&self) -> Option<Bytes> {

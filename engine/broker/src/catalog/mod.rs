@@ -30,7 +30,7 @@ use geminga_coord::{Metadata, MetadataError, Revision, Txn};
 use geminga_log::Logs;
 
 pub(crate) use self::feed::{Feed, Listing};
-pub(crate) use self::groups::{USAGE_PREFIX, Usage};
+pub(crate) use self::groups::{USAGE_PREFIX, Usage, Use};
 pub(crate) use self::policies::POLICIES_PREFIX;
 pub(crate) use self::record::Fields;
 pub use self::record::{Tenant, TopicDefinition};

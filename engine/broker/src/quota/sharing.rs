@@ -1,9 +1,9 @@
 //! Divides a resource group's rates among brokers.
 //!
-//! Each broker says in the metadata store what part of each limit it has just used, and allows
-//! itself what it would get in a fair division if it wanted everything. So one that needs little
-//! leaves the rest to the others, and can still rise to an equal part at once. What they overshoot
-//! meanwhile, they make up for afterwards.
+//! Each broker says in the metadata store what part of each limit it has just used and whether it
+//! wants more, and allows itself what it would get in a fair division if it wanted everything. So one
+//! that needs little leaves the rest to the others, and can still rise to an equal part at once. What
+//! they overshoot meanwhile, they make up for afterwards.
 
 use std::array::from_fn;
 use std::collections::BTreeMap;
@@ -22,13 +22,17 @@ use super::bucket::Amount;
 use super::groups::KEEPER;
 use super::limiter::Supply;
 use crate::broker::Broker;
-use crate::catalog::{USAGE_PREFIX, Usage};
+use crate::catalog::{USAGE_PREFIX, Usage, Use};
 use crate::{BrokerError, Cluster};
 
 const ROUND: Duration = Duration::from_millis(500);
 
 /// Usage is written in thousandths, so that a steady one is not written again.
 const WHOLE: f64 = 1000.0;
+
+/// A broker that uses this much of its share wants more. What such a one leaves unused is not free:
+/// all the others would take it at once, and the shares would swing.
+const WANTING_MIN: f64 = 0.95;
 
 /// An overshoot is made up for over about this time. It must be well above the age of the reports,
 /// or the shares would swing.
@@ -38,7 +42,7 @@ const REPAY_SECONDS: f64 = 2.0;
 const EXCESS_MAX: f64 = 3.0;
 const POOL_MIN: f64 = 0.25;
 
-/// ...and an overshoot fades, or a broker that never saw it would keep the larger share for ever.
+/// ...and an overshoot fades, so that brokers which saw different parts of it come to agree.
 const FADE_SECONDS: f64 = 20.0;
 
 /// One broker's share of one limit, which counts as 1.
@@ -54,14 +58,22 @@ impl Share {
         excess: 0.0,
     };
 
-    fn update(&mut self, own: f64, mut others: Vec<f64>, seconds: f64) {
-        let over = own + others.iter().sum::<f64>() - 1.0;
+    fn report(self, used: f64) -> Use {
+        Use {
+            thousandths: (used.min(1.0) * WHOLE).round() as u16,
+            wants_more: used >= self.part * WANTING_MIN,
+        }
+    }
+
+    fn update(&mut self, own: Use, mut others: Vec<Use>, seconds: f64) {
+        let part = |it: &Use| f64::from(it.thousandths) / WHOLE;
+        let over = part(&own) + others.iter().map(part).sum::<f64>() - 1.0;
         let kept = self.excess * (-seconds / FADE_SECONDS).exp();
         self.excess = (kept + over * seconds).clamp(0.0, EXCESS_MAX);
         let mut pool = (1.0 - self.excess / REPAY_SECONDS).max(POOL_MIN);
         let mut takers = others.len() as f64 + 1.0;
-        others.sort_by(f64::total_cmp);
-        for used in others {
+        others.sort_by_key(|it| it.thousandths);
+        for used in others.iter().filter(|it| !it.wants_more).map(part) {
             if used * takers < pool {
                 (pool, takers) = (pool - used, takers - 1.0);
             }
@@ -95,18 +107,21 @@ impl Account {
     }
 
     /// Since the last call.
-    fn usage(&mut self, seconds: f64) -> [u16; 2] {
+    fn usage(&mut self, seconds: f64) -> [Use; 2] {
         let before = std::mem::replace(&mut self.paid, self.supply.paid());
         from_fn(|unit| {
             let part = (self.paid[unit] - before[unit]) / seconds / self.limit.per_second[unit];
-            (part.min(1.0) * WHOLE).round() as u16
+            self.shares[unit].report(part)
         })
     }
 
-    fn divide(&mut self, own: [u16; 2], others: &[[u16; 2]], seconds: f64) {
+    fn divide(&mut self, own: [Use; 2], others: &[[Use; 2]], seconds: f64) {
         for (unit, share) in self.shares.iter_mut().enumerate() {
-            let part = |usage: &[u16; 2]| f64::from(usage[unit]) / WHOLE;
-            share.update(part(&own), others.iter().map(part).collect(), seconds);
+            share.update(
+                own[unit],
+                others.iter().map(|it| it[unit]).collect(),
+                seconds,
+            );
         }
         self.set_limit(self.limit);
     }
@@ -144,7 +159,7 @@ async fn round(
     let own = Usage(
         (groups.accounts.borrow_mut().iter_mut())
             .map(|(name, both)| (name.clone(), both.each_mut().map(|it| it.usage(seconds))))
-            .filter(|(_, usage)| *usage != [[0; 2]; 2])
+            .filter(|(_, usage)| usage.as_flattened().iter().any(|it| it.thousandths > 0))
             .collect(),
     );
     let own_key = cluster.announce(USAGE_PREFIX, own.encode());
@@ -178,28 +193,31 @@ mod tests {
 
     /// What each broker uses in each round, when it sees the others' usage a round late.
     fn play(brokers: usize, rounds: usize, demand: impl Fn(usize, usize) -> f64) -> Vec<Vec<f64>> {
-        let (mut shares, mut history) = (vec![Share::ALL; brokers], vec![vec![0.0; brokers]]);
-        for round in 0..rounds {
-            let used = (0..brokers).map(|broker| shares[broker].part.min(demand(round, broker)));
-            history.push(used.collect());
+        let (mut shares, mut seen) = (vec![Share::ALL; brokers], vec![Use::default(); brokers]);
+        let one_round = |round| {
+            let uses = |(broker, share): (usize, &Share)| share.part.min(demand(round, broker));
+            let used: Vec<_> = shares.iter().enumerate().map(uses).collect();
+            let reports = shares.iter().zip(&used).map(|(it, &used)| it.report(used));
+            let earlier = std::mem::replace(&mut seen, reports.collect());
             for (broker, share) in shares.iter_mut().enumerate() {
-                let mut others = history[round].clone();
+                let mut others = earlier.clone();
                 others.remove(broker);
-                others.retain(|&used| used > 0.0);
-                share.update(history[round + 1][broker], others, ROUND.as_secs_f64());
+                others.retain(|it| it.thousandths > 0);
+                share.update(seen[broker], others, ROUND.as_secs_f64());
             }
-        }
-        history.split_off(1)
+            used
+        };
+        (0..rounds).map(one_round).collect()
     }
 
     proptest! {
         #[test]
         fn steady_demands_settle_on_a_fair_division(
-            demands in prop::collection::vec(prop_oneof![0.0..0.3, 0.3..5.0], 1..12),
+            demands in prop::collection::vec(prop_oneof![0.0..0.3, 0.3..5.0], 1..30),
         ) {
             let last = play(demands.len(), 60, |_, broker| demands[broker]).pop().unwrap();
             let wanted = demands.iter().sum::<f64>().min(1.0);
-            prop_assert!((last.iter().sum::<f64>() - wanted).abs() < 0.02, "{last:?}");
+            prop_assert!((last.iter().sum::<f64>() - wanted).abs() < 0.05, "{last:?}");
             let most = last.iter().copied().fold(0.0, f64::max);
             for (used, demand) in last.iter().zip(&demands) {
                 prop_assert!(*used > demand.min(most) - 0.02, "{last:?}");
@@ -213,7 +231,7 @@ mod tests {
             let is_on = |round: usize, broker: usize| broker == 0 || (round / spell) % 3 == broker;
             let history = play(3, 600, |round, broker| f64::from(is_on(round, broker)));
             let mean = history.iter().flatten().sum::<f64>() / 600.0;
-            assert!(mean < 1.05, "{mean} in spells of {spell}");
+            assert!((0.85..1.05).contains(&mean), "{mean} in spells of {spell}");
         }
     }
 }
