@@ -159,6 +159,8 @@ fn perf_quorum_cleans_up_after_any_signal_and_touches_nothing_of_the_users() {
     };
     let (before, ledgers) = (state(), ledger_count(&cluster));
     let endless = || quorum(&cluster, "--duration 1h --size 1B");
+    // Under nohup the sweep would inherit an ignored SIGHUP. A handled one is reset for it.
+    signal_hook::flag::register(Signal::HUP.as_raw(), Default::default()).unwrap();
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let mut sweep = Process::spawn(&mut endless());
         wait_for_ledgers(&cluster, ledgers + 1..);

@@ -59,6 +59,7 @@ struct Inner {
     inboxes: Vec<Sender<Option<Job>>>,
     /// Counted in connections.
     connections: Budget,
+    role_seats: connection::RoleSeats,
     handshakes: Budget,
     /// In a cluster, the ports that lead straight to each shard.
     shard_ports: Vec<OnceLock<Ports>>,
@@ -75,6 +76,7 @@ impl BrokerHandle {
             identity,
             inboxes,
             connections: Budget::new(config.max_connections),
+            role_seats: Default::default(),
             handshakes: Budget::new((config.max_connections / 4).clamp(1, HANDSHAKES_MAX)),
             shard_ports: vec![OnceLock::new(); shards],
             draining: Stop::new(),
@@ -198,6 +200,10 @@ impl BrokerHandle {
 
     pub(crate) fn connections(&self) -> &Budget {
         &self.0.connections
+    }
+
+    pub(crate) fn role_seats(&self) -> &connection::RoleSeats {
+        &self.0.role_seats
     }
 
     /// Counted in TLS handshakes.

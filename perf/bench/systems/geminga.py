@@ -67,14 +67,18 @@ def cluster(
         yield server
 
 
-def quic_flags(machine: Machine, directory: Path) -> list[str]:
-    """All nodes are on one address, so they can share a certificate."""
+def certify(machine: Machine, directory: Path) -> None:
+    """Writes ca.pem, node.pem and node.key. All servers are on one address, and share them."""
     require("openssl")
     issued = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
     for name, options in [("ca", ""), ("node", f"{issued} -addext subjectAltName=IP:{HOST}")]:
         request = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
         files = f"-subj /CN={name} -out {name}.pem -keyout {name}.key"
         run(machine.load_cpus, f"{request} {files} {options}".split(), cwd=directory)
+
+
+def quic_flags(machine: Machine, directory: Path) -> list[str]:
+    certify(machine, directory)
     settings = ["transport=quic", "ca_file=ca.pem", "cert_file=node.pem", "key_file=node.key"]
     return [f"--set=peer.{setting}" for setting in settings]
 

@@ -1,5 +1,6 @@
 //! A server with authentication, over HTTP.
 
+mod cluster;
 mod walk;
 
 use geminga_auth::sign_hs256;

@@ -108,3 +108,31 @@ fn an_expired_token_that_is_not_renewed_for_the_same_role_ends_the_connection() 
         assert!(climbs.wait_for_hangup().await < second);
     });
 }
+
+#[test]
+fn one_role_cannot_take_every_connection() {
+    scenario_with(
+        |options| {
+            options.authenticator = AUTHENTICATOR.clone();
+            options.broker.max_connections = 27;
+        },
+        async |server| {
+            let token = sign_hs256(SECRET, "greedy", None);
+            let mut held = Vec::new();
+            let refusal = loop {
+                match server.greet(showing(Some(&token))).await {
+                    Ok(client) => held.push(client),
+                    Err(refusal) => break refusal,
+                }
+            };
+            assert_eq!(
+                (held.len(), refusal.error()),
+                (24, ServerError::ServiceNotReady)
+            );
+            connect_as(server, "modest").await;
+            held.pop();
+            time::sleep(Duration::from_secs(1)).await;
+            connect_as(server, "greedy").await;
+        },
+    );
+}

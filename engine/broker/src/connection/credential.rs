@@ -13,6 +13,8 @@ use geminga_netproto::pulsar::proto::{
 use geminga_shard::time::{self, Instant};
 
 use super::Hangup;
+use super::seats::RoleSeat;
+use crate::BrokerHandle;
 use crate::outbox::Outbox;
 
 /// The challenge that Pulsar's clients answer with fresh credentials.
@@ -35,6 +37,7 @@ pub(super) struct Credential {
     certificate: Option<Bytes>,
     can_refresh: bool,
     accepted: Accepted,
+    _seat: RoleSeat,
     challenged: Option<Instant>,
     checking: Option<LocalBoxFuture<'static, Result<Accepted, Hangup>>>,
 }
@@ -59,6 +62,7 @@ fn refuse<T>(reason: &str) -> Result<T, Hangup> {
 impl Credential {
     /// `certificate` is one that TLS has verified.
     pub async fn establish(
+        broker: &BrokerHandle,
         authenticator: &Authenticator,
         connect: &CommandConnect,
         certificate: Option<Bytes>,
@@ -70,8 +74,12 @@ impl Credential {
         let method = connect.auth_method_name();
         let proof = Proof::from_connect(method, connect.auth_data(), certificate.as_deref());
         let flags = connect.feature_flags.as_ref();
+        let accepted = check(authenticator.clone(), proof).await?;
+        let seat = (broker.role_seats()).take(&accepted.principal, broker.connections());
+        let crowded = "The broker is nearly full, and this role has its share of connections";
         Ok(Box::new(Self {
-            accepted: check(authenticator.clone(), proof).await?,
+            accepted,
+            _seat: seat.ok_or_else(|| Hangup::NotNow(crowded.into()))?,
             authenticator: authenticator.clone(),
             method: method.into(),
             certificate,

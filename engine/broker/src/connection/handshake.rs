@@ -198,7 +198,14 @@ async fn serve(
     let certificate = || secured.as_ref()?.certificate();
     let credential = match &broker.handle.identity().authenticator {
         None => None,
-        Some(with) => match Box::pin(Credential::establish(with, connect, certificate())).await {
+        Some(with) => match Box::pin(Credential::establish(
+            &broker.handle,
+            with,
+            connect,
+            certificate(),
+        ))
+        .await
+        {
             Ok(credential) => Some(credential),
             Err(hangup) => {
                 if let Some(refusal) = hangup.refusal() {

@@ -14,6 +14,7 @@ mod permissions;
 mod producers;
 mod relay;
 mod schemas;
+mod seats;
 mod session;
 mod socket;
 mod transport;
@@ -24,6 +25,7 @@ use geminga_netproto::pulsar::DecodeError;
 use geminga_netproto::pulsar::proto::{CommandError, ServerError};
 
 pub(crate) use self::handshake::accept;
+pub(crate) use self::seats::RoleSeats;
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
