@@ -51,7 +51,12 @@ func newFixture(t *testing.T) *fixture {
 }
 
 func newFixtureAt(t *testing.T, url string) *fixture {
-	client, err := pulsar.NewClient(pulsar.ClientOptions{URL: url, OperationTimeout: patience, Logger: log.DefaultNopLogger()})
+	return newFixtureWith(t, pulsar.ClientOptions{URL: url, OperationTimeout: patience})
+}
+
+func newFixtureWith(t *testing.T, options pulsar.ClientOptions) *fixture {
+	options.Logger = log.DefaultNopLogger()
+	client, err := pulsar.NewClient(options)
 	require.NoError(t, err)
 	t.Cleanup(client.Close)
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
