@@ -30,14 +30,15 @@ class Figure:
         return high_enough and (self.at_most is None or self.ratio <= self.at_most)
 
     def cells(self) -> list[str]:
-        target = f"≥ {self.at_least:.3g}" if self.at_most is None else f"≤ {self.at_most:.3g}"
+        bounds = (("≥", self.at_least), ("≤", self.at_most))
+        target = ", ".join(f"{sign} {bound:.3g}" for sign, bound in bounds if bound is not None)
         return [
             self.name,
             f"{self.measured:,.0f} {self.unit}",
             f"{self.reference_name}: {self.reference:,.0f} {self.unit}",
             f"{self.ratio:.2f}",
             target,
-            "met" if self.met else "MISSED",
+            target and ("met" if self.met else "MISSED"),
         ]
 
     def to_json(self) -> dict[str, object]:

@@ -80,7 +80,9 @@ def phase(machine: Machine, server: Server, rate: int, meanwhile: Callable[[], N
     return Phase(latency["p99_us"], latency["p99_9_us"], stalls, slowest * 1e3)
 
 
-def one_round(machine: Machine, server: Server, rate: int, seconds: float) -> Iterator[Figure]:
+def one_round(
+    machine: Machine, server: Server, rate: int, seconds: float, whole_bytes: int
+) -> Iterator[Figure]:
     scrapes: list[tuple[float, int]] = []
 
     def keep_scraping() -> None:
@@ -91,6 +93,8 @@ def one_round(machine: Machine, server: Server, rate: int, seconds: float) -> It
     quiet = phase(machine, server, rate, lambda: time.sleep(seconds))
     scraped = phase(machine, server, rate, keep_scraping)
     longest, size = max(scrapes)
+    if min(size for _, size in scrapes) < 0.95 * whole_bytes:
+        raise MeasurementError("a scrape left topics out")
     say(f"Quiet: {quiet}\nDuring {len(scrapes)} scrapes of {size / 1e6:,.2f} MB: {scraped}")
     yield Figure("Publish p99", "µs", scraped.p99_us, quiet.p99_us, "quiet", at_most=SLOWDOWN_MAX)
     # The machine itself causes one now and then.
@@ -111,9 +115,9 @@ def measure(arguments: argparse.Namespace) -> bool:
         fleet = ["perf", "fleet", "create", "--url", server.address, "--topics", topics]
         run(machine.load_cpus, [machine.binary, *fleet])
         before = server.peak_mib()
-        scrape(machine, server)
+        _, whole_bytes = scrape(machine, server)
         growth, limit = server.peak_mib() - before, 16 + topics * MEMORY_BYTES_PER_TOPIC_MAX / MIB
-        take = partial(one_round, machine, server, arguments.rate, arguments.seconds)
+        take = partial(one_round, machine, server, arguments.rate, arguments.seconds, whole_bytes)
         figures = medians(take, arguments.rounds)
         if (loaded := shard_total(server, "geminga_shard_topics")) < topics:
             raise MeasurementError(f"only {loaded:,.0f} topics stayed in memory")

@@ -4,27 +4,27 @@ The exit status is 1 if a target is missed, and 2 if a figure could not be taken
 """
 
 import argparse
-import statistics
+import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .figure import Figure, medians, show
 from .generator import Generator
 from .machine import HOST, MIB, Machine, claimed, exit_status, parser_for, positive, require
-from .process import Command, MeasurementError, run, say
+from .process import Command, MeasurementError, output_of, piped, run, say
 from .server import Server
 from .steady import BATCHED, P99_RATIO_MAX, p99
 from .systems.geminga import certify, cluster, standalone
 from .workload import select
 
-RATE_SECONDS = 5
+RATE_SECONDS = 3
+# Brokers take a few seconds to settle their shares.
+GROUP_SECONDS = 10
 RATE_ERROR_MAX = 0.1
 WATCH_SECONDS = 10
 NOISY_BYTES_PER_SECOND = 20 * MIB
-STORM_CONNECTIONS = 200
 COST_BYTES = 2 << 30
 
 
@@ -39,26 +39,21 @@ def create_tenant(server: Server, name: str, group: dict[str, int] | None = None
     return f"{name}/main"
 
 
-def held_to(what: str, limit: int, timeline: Any, unit_bytes: int | None = None) -> Figure:
-    """The first second has the burst that was saved up, and the last is not whole."""
-    if len(timeline) < RATE_SECONDS - 1:
-        raise MeasurementError(f"{what}: the run was over after {len(timeline)} s")
-    rate = statistics.mean(second["messages"] for second in timeline[1:-1]) * (unit_bytes or 1)
-    unit = "B/s" if unit_bytes else "/s"
-    return Figure(what, unit, rate, limit, "limit", 1 - RATE_ERROR_MAX, 1 + RATE_ERROR_MAX)
+def held_to(what: str, limit: int, figures: Any, unit: str = "messages") -> Figure:
+    """Over the whole run, so the burst at its start counts."""
+    bounds = (1 - RATE_ERROR_MAX, 1 + RATE_ERROR_MAX)
+    return Figure(what, f"{unit}/s", figures[f"{unit}_per_second"], limit, "limit", *bounds)
 
 
-def flood(generator: Generator, namespace: str, *flags: str | int) -> Any:
-    length = ("--duration", f"{RATE_SECONDS}s")
-    report = generator.run("--mode", "publish", "--topic", f"{namespace}/t", *length, *flags)
-    return report["publish_timeline"]
+def flood(generator: Generator, namespace: str, seconds: int, *flags: str | int) -> Any:
+    where = ("--topic", f"{namespace}/t", "--duration", f"{seconds}s")
+    return generator.run("--mode", "publish", *where, *flags)["publish"]
 
 
-def drain(generator: Generator, namespace: str, limit: int, *flags: str | int) -> Any:
-    shape: Command = ["--topic", f"{namespace}/t", "--size", "100B", *flags]
-    backlog = [str(word) for word in (*shape, "--messages", limit * RATE_SECONDS)]
+def drain(generator: Generator, namespace: str, messages: int, *flags: str | int) -> Any:
+    backlog = ("--topic", f"{namespace}/t", "--size", "100B", "--messages", messages, *flags)
     generator.run("--mode", "backlog", *backlog)
-    return generator.run("--mode", "drain", *backlog)["consume_timeline"]
+    return generator.run("--mode", "drain", *backlog)["consume"]
 
 
 def rates(machine: Machine) -> Iterator[Figure]:
@@ -72,22 +67,29 @@ def rates(machine: Machine) -> Iterator[Figure]:
 
         for limit in (100, 200_000):
             namespace = limited(f"in{limit}", "publishRate", "publishThrottlingRateInMsg", limit)
-            timeline = flood(generator, namespace, "--size", "100B", "--in-flight", limit // 10)
-            yield held_to(f"publishRate of {limit:,}", limit, timeline)
+            shape: tuple[str | int, ...] = ("--size", "100B", "--in-flight", limit // 10)
+            yield held_to(
+                f"publishRate of {limit:,}",
+                limit,
+                flood(generator, namespace, RATE_SECONDS, *shape),
+            )
         namespace = limited("bytes", "publishRate", "publishThrottlingRateInByte", 50 * MIB)
-        yield held_to("publishRate in bytes", 50 * MIB, flood(generator, namespace, *BATCHED), 1024)
+        published = flood(generator, namespace, RATE_SECONDS, *BATCHED)
+        yield held_to("publishRate in bytes", 50 * MIB, published, "bytes")
         for policy, limit in (("dispatchRate", 1000), ("subscriptionDispatchRate", 100_000)):
             namespace = limited(policy, policy, "dispatchThrottlingRateInMsg", limit)
-            yield held_to(f"{policy} of {limit:,}", limit, drain(generator, namespace, limit))
+            yield held_to(
+                f"{policy} of {limit:,}", limit, drain(generator, namespace, limit * RATE_SECONDS)
+            )
 
     with cluster(machine, machine.binary, select(["332-tcp"])[0], []) as server:
         generator, limit = Generator(machine, server), 10_000
         namespace = create_tenant(server, "in", {"publishRateInMsgs": limit})
-        timeline = flood(generator, namespace, "--topics", 32, "--in-flight", 50)
-        yield held_to("A group's publish rate, on three brokers", limit, timeline)
+        published = flood(generator, namespace, GROUP_SECONDS, "--topics", 32, "--in-flight", 50)
+        yield held_to("A group's publish rate, on three brokers", limit, published)
         namespace = create_tenant(server, "out", {"dispatchRateInMsgs": limit})
-        timeline = drain(generator, namespace, limit, "--topics", 32)
-        yield held_to("A group's dispatch rate, on three brokers", limit, timeline)
+        consumed = drain(generator, namespace, limit * GROUP_SECONDS, "--topics", 32)
+        yield held_to("A group's dispatch rate, on three brokers", limit, consumed)
 
 
 def neighbours(machine: Machine, rate: int) -> Iterator[Figure]:
@@ -100,15 +102,15 @@ def neighbours(machine: Machine, rate: int) -> Iterator[Figure]:
         run(machine.load_cpus, [*tool, *create])
         roles = ["--set=auth.anonymous_role=root", "--set=auth.superuser_roles=root"]
         with standalone(machine, f"--set=auth.token_secret_file={secret}", *roles) as server:
-            p99s = watch_beside_noise(Generator(machine, server), rate, f"--token-file={token}")
+            p99s = watch_beside_noise(Generator(machine, server), rate, token)
     before, beside, after = p99s
     say(f"Alone, p99 was {before:,.0f} µs before, and {after:,.0f} µs after")
     what = "A quiet tenant's publish p99 beside a noisy one"
     yield Figure(what, "µs", beside, min(before, after), "alone", at_most=P99_RATIO_MAX)
 
 
-def watch_beside_noise(generator: Generator, rate: int, credentials: str) -> list[float]:
-    server = generator.server
+def watch_beside_noise(generator: Generator, rate: int, token: Path) -> list[float]:
+    server, credentials = generator.server, f"--token-file={token}"
     quiet = create_tenant(server, "quiet")
     noisy = create_tenant(server, "noisy", {"publishRateInBytes": NOISY_BYTES_PER_SECOND})
     for namespace in (quiet, noisy):
@@ -120,24 +122,16 @@ def watch_beside_noise(generator: Generator, rate: int, credentials: str) -> lis
             time.sleep(WATCH_SECONDS)
             return p99(load.end())
 
-    def storm(until: float) -> int:
-        shape = ("--producers", STORM_CONNECTIONS, "--connections", STORM_CONNECTIONS)
-        flags = ("--mode", "publish", "--topic", f"{noisy}/storm", "--size", "10B", "--messages", 1)
-        opened = 0
-        while time.monotonic() < until:
-            generator.run(credentials, *flags, *shape, politely=True)
-            opened += STORM_CONNECTIONS
-        return opened
-
     before = watch()
     backlog = ("--mode", "backlog", "--topic", f"{noisy}/t", "--topics", 16, "--connections", 16)
+    storm: Command = ["chrt", "--idle", 0, sys.executable, Path(__file__).with_name("storm.py")]
+    storm = [*storm, server.address.rpartition(":")[2], token, f"{noisy}/storm", WATCH_SECONDS + 2]
     with (
         generator.cued(credentials, *backlog, politely=True) as flooding,
-        ThreadPoolExecutor(1) as thread,
+        piped(generator.machine.load_cpus, storm) as storming,
     ):
         flooding.begin()
-        storming = thread.submit(storm, time.monotonic() + WATCH_SECONDS + 1)
-        beside, opened = watch(), storming.result()
+        beside, opened = watch(), int(output_of(storming))
         flooded = flooding.end()["publish"]
     if flooded["bytes_per_second"] < 0.8 * NOISY_BYTES_PER_SECOND:
         raise MeasurementError("the noisy tenant did not reach its quota")

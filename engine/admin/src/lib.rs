@@ -5,6 +5,7 @@ mod bookies;
 mod brokers;
 mod clusters;
 mod compaction;
+mod drain;
 mod error;
 mod extract;
 mod json;
@@ -21,8 +22,6 @@ mod server;
 mod subscriptions;
 mod topics;
 
-use std::sync::Arc;
-
 use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::routing::get;
@@ -32,7 +31,7 @@ use geminga_broker::BrokerHandle;
 use geminga_ledger_client::{Quorum, Roster};
 use geminga_shard::PerShard;
 
-use crate::access::{Brokers, Gate, Routes, Who};
+use crate::access::{Gate, Routes, Who};
 use crate::error::ApiError;
 pub use crate::server::serve;
 
@@ -67,7 +66,6 @@ impl Services {
 #[derive(Clone)]
 struct Api {
     broker: BrokerHandle,
-    brokers: Arc<Brokers>,
     http_port: u16,
 }
 
@@ -78,14 +76,10 @@ fn routes(
     http_port: u16,
 ) -> Router {
     let scrapes = metrics::Scrapes::new(&services, metrics);
-    let api = services.broker.map(|broker| Api {
-        brokers: Arc::new(Brokers::new(broker.clone())),
-        broker,
-        http_port,
-    });
+    let api = services.broker.map(|broker| Api { broker, http_port });
     let gate = Gate {
         authenticator,
-        brokers: api.as_ref().map(|api| api.brokers.clone()),
+        broker: api.as_ref().map(|api| api.broker.clone()),
     };
     let router = match api {
         Some(api) => broker_routes().into_router(api).fallback(unsupported),

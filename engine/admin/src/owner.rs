@@ -152,10 +152,7 @@ async fn ask<T: DeserializeOwned>(
         encoded(topic.local_name()),
         if route.contains('?') { '&' } else { '?' },
     );
-    let mut request = Request::builder().method(&method).uri(&target);
-    if let Some((name, value)) = api.brokers.sign(&method, &target).await? {
-        request = request.header(name, value);
-    }
+    let request = Request::builder().method(&method).uri(&target);
     let request = request.header(header::HOST, &*owner.http_address);
     // A redirect is not followed: the topic is moving, and the client may as well try again.
     let asked = async { send(api, owner, request.body(Body::from(body))?).await };
@@ -178,7 +175,7 @@ async fn ask<T: DeserializeOwned>(
     ))
 }
 
-/// Over TLS wherever that can be had, with the certificates by which the two nodes know each other.
+/// Nodes that know each other by certificates do so here too, on either port.
 async fn send(
     api: &Api,
     owner: &Member,
@@ -190,8 +187,9 @@ async fn send(
         stream.set_nodelay(true).map(|()| stream)
     };
     let credentials = api.broker.identity().node_credentials.as_ref();
-    match credentials.zip(ports.tls) {
-        Some((credentials, port)) => {
+    match credentials {
+        Some(credentials) => {
+            let port = ports.tls.unwrap_or(ports.first);
             let connector = TlsConnector::from(credentials.connector().config());
             let secured = connector.connect(Connector::server_name(host)?, dial(port).await?);
             exchange(secured.await?, request).await

@@ -26,12 +26,12 @@ type Accepted = Result<(StatusCode, Json<Value>), ApiError>;
 pub(crate) fn routes() -> Routes<Api> {
     let path = |rest: &str| format!("/admin/v2/schemas/{{tenant}}/{{namespace}}/{{topic}}/{rest}");
     Routes::new()
+        // An upload needs no topic and overrides `isAllowAutoUpdateSchema`, so it is not for producers.
         .route(
             &path("schema"),
-            get(latest).post(upload),
-            (Who::User, Who::Producer),
+            get(latest).post(upload).delete(delete),
+            (Who::User, Who::Admin),
         )
-        .route(&path("schema"), axum::routing::delete(delete), Who::Admin)
         .route(&path("schema/{version}"), get(numbered), Who::User)
         .route(&path("schemas"), get(all), Who::User)
         .route(&path("metadata"), get(metadata), Who::User)

@@ -27,6 +27,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 use tracing::{debug, info, warn};
 
+use crate::drain::Drained;
 use crate::error::ApiError;
 use crate::{Services, routes, routes_while_starting};
 
@@ -45,6 +46,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) struct Secured {
     /// The client's own, in DER, which the handshake has verified against the clients' CA.
     pub certificate: Option<Bytes>,
+    /// Whether it showed a certificate from the nodes' CA instead.
+    pub is_node: bool,
 }
 
 /// Serves until `stop`, with 503 until it is given `services`. It runs on tokio; open connections end with that runtime. Beyond
@@ -95,13 +98,8 @@ pub async fn serve(
                 let _ = stream.set_nodelay(true);
                 let (router, nodes, seats) = (router.clone(), nodes.clone(), seats.clone());
                 tokio::spawn(async move {
-                    match acceptor {
-                        None => converse(stream, client, router, None).await,
-                        Some(acceptor) => {
-                            let opening = in_time(&seats, open(stream, acceptor, nodes)).await;
-                            converse_securely(opening, client, router).await;
-                        }
-                    }
+                    let opening = in_time(&seats, open(stream, acceptor, nodes)).await;
+                    follow(opening, client, router).await;
                     drop(seat);
                 });
             }
@@ -113,43 +111,47 @@ pub async fn serve(
     }
 }
 
-/// How a connection to the HTTPS port began.
+/// How a connection began.
 enum Opening {
+    Plain(TcpStream),
     Secured(Box<TlsStream<TcpStream>>, Secured),
+    /// On the HTTPS port.
     NotTls(TcpStream),
 }
 
-/// Another broker is met with the node's certificate and judged by the cluster's CA, so it needs
-/// nothing that clients have. Its certificate is no client's, and names no role.
+/// `clients` is `None` on the plain port. On either, another broker is met with the node's
+/// certificate and judged by the cluster's CA, so it needs nothing that clients have.
 async fn open(
     stream: TcpStream,
-    clients: Acceptor,
+    clients: Option<Acceptor>,
     nodes: Option<Credentials>,
 ) -> io::Result<Opening> {
     let mut first = [0];
-    if stream.peek(&mut first).await? > 0 && first != [RECORD_HANDSHAKE] {
-        return Ok(Opening::NotTls(stream));
+    let is_tls = stream.peek(&mut first).await? > 0 && first == [RECORD_HANDSHAKE];
+    match clients {
+        Some(_) if !is_tls => return Ok(Opening::NotTls(stream)),
+        None if !is_tls || nodes.is_none() => return Ok(Opening::Plain(stream)),
+        _ => {}
     }
     let begun = LazyConfigAcceptor::new(Default::default(), stream).await?;
-    let is_node = (begun.client_hello().alpn())
+    let claims_node = (begun.client_hello().alpn())
         .is_some_and(|mut names| names.any(|name| name == Credentials::ALPN));
-    let nodes = nodes.filter(|_| is_node);
-    let config = nodes
-        .as_ref()
-        .map_or_else(|| clients.config(), Credentials::listening);
+    let nodes = nodes.filter(|_| claims_node);
+    let config = match (&nodes, clients) {
+        (Some(nodes), _) => nodes.listening(),
+        (None, Some(clients)) => clients.config(),
+        (None, None) => return Err(io::Error::new(ErrorKind::InvalidData, "this port is plain")),
+    };
     let stream = begun.into_stream(config).await?;
-    let chain = stream
-        .get_ref()
-        .1
-        .peer_certificates()
-        .filter(|_| nodes.is_none());
-    let certificate = chain
-        .and_then(<[_]>::first)
-        .map(|own| Bytes::copy_from_slice(own));
-    Ok(Opening::Secured(Box::new(stream), Secured { certificate }))
+    let own = (stream.get_ref().1.peer_certificates()).and_then(<[_]>::first);
+    let secured = Secured {
+        is_node: nodes.is_some() && own.is_some(),
+        certificate: (own.filter(|_| nodes.is_none())).map(|own| Bytes::copy_from_slice(own)),
+    };
+    Ok(Opening::Secured(Box::new(stream), secured))
 }
 
-/// A slow handshake gives its seat up early if there is no other.
+/// A silent client or a slow handshake gives its seat up early if there is no other.
 async fn in_time<T>(
     seats: &Semaphore,
     handshake: impl Future<Output = io::Result<T>>,
@@ -166,8 +168,9 @@ async fn in_time<T>(
     }
 }
 
-async fn converse_securely(opening: io::Result<Opening>, client: SocketAddr, router: Router) {
+async fn follow(opening: io::Result<Opening>, client: SocketAddr, router: Router) {
     match opening {
+        Ok(Opening::Plain(stream)) => converse(stream, client, router, None).await,
         Ok(Opening::Secured(stream, secured)) => {
             converse(stream, client, router, Some(secured)).await
         }
@@ -183,7 +186,7 @@ async fn converse_securely(opening: io::Result<Opening>, client: SocketAddr, rou
         Err(error) if error.kind() == ErrorKind::InvalidData => {
             info!(%client, "refused an HTTPS connection: {error}");
         }
-        Err(error) => debug!(%client, "no HTTPS connection: {error}"),
+        Err(error) => debug!(%client, "an HTTP connection never began: {error}"),
     }
 }
 
@@ -198,7 +201,7 @@ async fn converse(
         if let Some(secured) = &secured {
             request.extensions_mut().insert(secured.clone());
         }
-        router.call(request)
+        router.call(request.map(Drained::new))
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -149,6 +149,10 @@ impl Outbox {
         }
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes.get()
+    }
+
     pub fn holds_sends(&self) -> bool {
         self.held_bytes.get() > 0
     }

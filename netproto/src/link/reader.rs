@@ -121,6 +121,15 @@ impl FrameReader {
         matches!(self.grant, Grant::Held { .. })
     }
 
+    /// Call it when reading pauses. Shares go first come, first served, so a reader that waits for
+    /// one and is not polled would hold up all behind it.
+    #[inline]
+    pub fn stop_waiting(&mut self) {
+        if matches!(self.grant, Grant::Waiting(_)) {
+            self.grant = Grant::None;
+        }
+    }
+
     /// How many bytes have been read but not yet returned.
     pub fn held_bytes(&self) -> usize {
         self.whole.len() + self.held().len()

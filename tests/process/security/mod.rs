@@ -115,7 +115,6 @@ fn bad_credentials_get_nowhere_and_stay_out_of_answers_and_the_log() {
     let claims = good.split('.').nth(1).unwrap();
     let expired = sign_hs256(SECRET, "root", Some(1_000_000));
     let forged = sign_hs256(b"another secret, of the very same length", "root", None);
-    let now_ms = geminga_shard::time::wall_ms();
     for (name, value) in [
         ("Authorization", format!("Bearer {expired}")),
         ("Authorization", format!("Bearer {forged}")),
@@ -125,8 +124,6 @@ fn bad_credentials_get_nowhere_and_stay_out_of_answers_and_the_log() {
             format!("Bearer eyJhbGciOiJub25lIn0.{claims}."),
         ),
         ("Authorization", format!("Basic {good}")),
-        ("X-Geminga-Broker", format!("{now_ms} {}=", "A".repeat(43))),
-        ("X-Geminga-Broker", format!("{now_ms} ")),
     ] {
         let ask = |path| guarded.send(Some((name, &value)), "GET", path, Value::Null);
         let (status, body) = ask("/admin/v2/tenants");
@@ -136,6 +133,19 @@ fn bad_credentials_get_nowhere_and_stay_out_of_answers_and_the_log() {
     }
     let log = guarded.server.process.log().join("\n");
     assert!(!log.contains(claims) && !log.contains(str::from_utf8(SECRET).unwrap()));
+}
+
+#[test]
+fn a_connection_outlasts_a_refusal_that_came_before_the_body() {
+    use std::io::{BufRead, BufReader, Write};
+    let guarded = Guarded::start(&[]);
+    let mut stream = crate::support::Socket::dial(guarded.server.http_address).0;
+    let mut lines = BufReader::new(stream.try_clone().unwrap()).lines();
+    let head = format!("PUT {TOPIC} HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n");
+    stream.write_all(head.as_bytes()).unwrap();
+    assert!(lines.next().unwrap().unwrap().contains("401"));
+    (stream.write_all(b"{}GET /status.html HTTP/1.1\r\nHost: a\r\n\r\n")).unwrap();
+    assert!(lines.any(|line| line.unwrap().contains("HTTP/1.1 200")));
 }
 
 #[test]
@@ -198,6 +208,22 @@ fn what_is_set_on_a_tenant_binds_its_admins_at_every_level() {
     assert_eq!(guarded.status("root", "POST", on_tenant, json!(5)), 204);
     assert_eq!(attempts("owner"), [403; 3]);
     assert_eq!(attempts("root"), [204; 3]);
+}
+
+#[test]
+fn a_tenants_retention_overrules_what_its_admins_set_before() {
+    let guarded = Guarded::start(&[]);
+    let kept = |size: i64| json!({ "retentionTimeInMinutes": -1, "retentionSizeInMB": size });
+    let set = |role, place: &str, size| {
+        guarded.status(role, "POST", &format!("{place}/retention"), kept(size))
+    };
+    assert_eq!(guarded.status("owner", "PUT", TOPIC, Value::Null), 204);
+    assert_eq!(set("owner", NAMESPACE, -1), 204);
+    assert_eq!(set("root", "/admin/v2/tenants/acme", 100), 204);
+    assert_eq!(
+        guarded.read("owner", &format!("{TOPIC}/retention?applied=true")),
+        kept(100)
+    );
 }
 
 #[test]

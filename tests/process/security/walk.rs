@@ -20,7 +20,6 @@ const ANYONE: Roles = &[
 const ANY_ROLE: Roles = ANYONE.split_at(1).1;
 const USERS: Roles = &["reader", "writer", "owner", "root"];
 const READERS: Roles = &["reader", "owner", "root"];
-const WRITERS: Roles = &["writer", "owner", "root"];
 const ADMINS: Roles = &["owner", "root"];
 const ROOT: Roles = &["root"];
 
@@ -59,7 +58,6 @@ const RULES: &[(&str, Roles, &str)] = &[
         ". /properties /resetcursor /resetcursor/{number} /skip/{number} /skip_all /expireMessages
         /expireMessages/{number} /position/{number}"),
     (SCHEMAS, USERS, "GET:/schema /schema/{version} /schemas /metadata /compatibility /version"),
-    (SCHEMAS, WRITERS, "POST:/schema"),
     (SCHEMAS, ADMINS, "/schema"),
 ];
 
@@ -130,6 +128,7 @@ fn filled_in(path: &str) -> String {
 #[test]
 fn every_route_admits_just_the_callers_of_its_rule() {
     let guarded = Guarded::start(&[]);
+    assert_eq!(guarded.status("root", "PUT", TOPIC, Value::Null), 204);
     let mut wrong = Vec::new();
     for pattern in BTreeSet::from_iter(geminga_admin::paths()) {
         let (path, mut methods) = (filled_in(&pattern), 0);
@@ -146,11 +145,13 @@ fn every_route_admits_just_the_callers_of_its_rule() {
                     _ if body.contains("This is a standalone server") => role != "anonymous",
                     401 => role == "anonymous" && !allowed.contains(&role),
                     403 => role != "anonymous" && !allowed.contains(&role),
+                    500 => false,
                     _ => allowed.contains(&role),
                 };
                 wrong.extend((!is_right).then(|| format!("{role}: {method} {pattern}: {status}")));
                 if method != "GET" && status < 300 {
                     guarded.furnish();
+                    guarded.status("root", "PUT", TOPIC, Value::Null);
                 }
             }
         }

@@ -126,7 +126,7 @@ fn a_revoked_grant_closes_only_those_who_relied_on_it() {
 }
 
 #[test]
-fn a_producer_whose_grant_goes_while_it_waits_in_line_is_refused_at_its_turn() {
+fn a_producer_whose_grant_goes_while_it_waits_in_line_is_refused_at_once() {
     guarded(async |server| {
         let waiting = || CommandProducer {
             producer_access_mode: Some(ProducerAccessMode::WaitForExclusive.into()),
@@ -137,12 +137,11 @@ fn a_producer_whose_grant_goes_while_it_waits_in_line_is_refused_at_its_turn() {
         owner.ask(waiting()).await.unwrap();
         writer.ask(waiting()).await.unwrap();
         revoke(server, Level::Namespace(topic().namespace()), "writer").await;
-        drop(owner);
         let Command::Error(error) = writer.answer().await else {
             panic!("it was let in")
         };
         assert_eq!(error.error(), ServerError::AuthorizationError);
-        assert_eq!(server.stats().await["publishers"], json!([]));
+        assert_eq!(server.stats().await["waitingPublishers"], 0);
     });
 }
 

@@ -179,10 +179,13 @@ fn what_is_missing_is_denied_like_what_exists_and_no_name_leads_out_of_a_tenant(
             .create_tenant(other, administered_by(&["stranger"]))
             .await)
             .unwrap();
-        for namespace in ["public/missing", "missing/default"] {
+        for (namespace, error) in [
+            ("public/missing", ServerError::AuthorizationError),
+            ("missing/default", ServerError::TopicNotFound),
+        ] {
             for (command, _) in naming(&format!("{namespace}/t"), namespace) {
                 let answer = answer_to(server, "stranger", command).await;
-                assert_eq!(error_in(&answer), Some(ServerError::AuthorizationError));
+                assert_eq!(error_in(&answer), Some(error));
             }
         }
         for namespace in [

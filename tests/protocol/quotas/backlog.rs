@@ -220,7 +220,41 @@ fn what_a_tenants_admins_set_gives_way_to_a_superusers_quota() {
             let refused = as_admin(level, change).await;
             assert!(matches!(refused, Err(BrokerError::Forbidden(_))));
         }
+        // A superuser's change to the other entry leaves the admins' one without force.
+        let Value::Object(age) = by_age(600, FAIL) else {
+            unreachable!()
+        };
+        let added = broker.change_policy(Level::Topic(topic()), policy, Change::AddEntries(age));
+        added.await.unwrap();
+        let refusal = client.refusal(producer(1)).await;
+        assert_eq!(refusal, ServerError::ProducerBlockedQuotaExceededException);
         (server.set_topic_policy("backlogQuota", by_size(99, FAIL))).await;
         client.ask(producer(1)).await.unwrap();
+    });
+}
+
+#[test]
+fn a_reader_that_stands_still_keeps_no_more_than_the_quota() {
+    let brief = |options: &mut geminga::standalone::Options| {
+        (
+            options.log.rollover_seconds,
+            options.log.unsubscribed_keep_seconds,
+        ) = (2, 0);
+    };
+    scenario_with(brief, async |server| {
+        let mut client = server.connect().await;
+        let reader = CommandSubscribe {
+            durable: Some(false),
+            ..subscription(1, SubType::Exclusive)
+        };
+        client.consume(reader, 0).await;
+        for _ in 0..3 {
+            client.publish(vec![plain(); 10]).await;
+            seconds(5.0).await;
+        }
+        assert_eq!(closed_ledgers(server).await, 3);
+        server.set_policy("backlogQuota", by_size(15, FAIL)).await;
+        seconds(5.0).await;
+        assert_eq!(closed_ledgers(server).await, 2);
     });
 }

@@ -213,3 +213,22 @@ fn a_flood_over_many_connections_is_bounded_and_leaves_others_their_speed() {
         assert!((1 << 18..3 << 20).contains(&held), "{held}");
     });
 }
+
+#[test]
+fn large_sends_on_many_connections_are_bounded_and_hold_up_no_other_topics() {
+    let small = |options: &mut geminga::standalone::Options| options.memory_bytes = 64 << 20;
+    scenario_with(small, async |server| {
+        let (site, large) = (Site::standalone(), entry(1, 1 << 20));
+        site.fill(TOPIC, &entry(1, 10), 1).await;
+        (server.set_topic_policy("publishRate", publish_rate(2, -1))).await;
+        let floods = [(); 16].map(|()| site.produce(TOPIC, large.clone(), 2, 0.0));
+        let total: f64 = measure(floods.each_ref(), 1.5).await.iter().sum();
+        assert!(total > 1.0, "{total}");
+        // A quarter of the buffers' 40 MiB, and one send more.
+        let held = stat(server, "publishHeldBytes").await;
+        assert!((1 << 20..12 << 20).contains(&held), "{held}");
+        let began = time::now();
+        site.fill("quiet", &large, 1).await;
+        assert!(began.elapsed() < Duration::from_secs(1));
+    });
+}

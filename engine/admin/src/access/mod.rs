@@ -1,10 +1,8 @@
 //! Who may use each route. A route cannot be added without saying so.
 
-mod brokers;
 mod routes;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
@@ -16,7 +14,6 @@ use geminga_broker::permission::{Action, Need};
 use geminga_broker::{BrokerHandle, Level, Policy, TenantName};
 use geminga_shard::time;
 
-pub(crate) use self::brokers::Brokers;
 pub(crate) use self::routes::Routes;
 use crate::error::ApiError;
 use crate::extract::{self, Scope, Topic};
@@ -36,7 +33,6 @@ pub(crate) enum Who {
     SetterOf(&'static Policy),
     /// Those with any grant on the topic or, if the path names none, on the namespace.
     User,
-    Producer,
     /// Of the subscription, if the path names one.
     Consumer,
 }
@@ -64,7 +60,7 @@ impl From<(Who, Who)> for Access {
 #[derive(Clone)]
 pub(crate) struct Gate {
     pub authenticator: Option<Authenticator>,
-    pub brokers: Option<Arc<Brokers>>,
+    pub broker: Option<BrokerHandle>,
 }
 
 /// Who made a request. Nobody, if authentication is off.
@@ -120,15 +116,13 @@ impl Gate {
         if matches!(who, Who::Anyone) {
             return Ok(Caller(None));
         }
-        // That broker has checked its own caller.
-        if let Some(brokers) = &self.brokers
-            && brokers.has_signed(parts).await?
-        {
+        let secured = parts.extensions.get::<Secured>();
+        // Another broker has checked its own caller.
+        if secured.is_some_and(|it| it.is_node) {
             return Ok(Caller(None));
         }
         let authorization = parts.headers.get(header::AUTHORIZATION);
-        let certificate =
-            (parts.extensions.get::<Secured>()).and_then(|it| it.certificate.as_deref());
+        let certificate = secured.and_then(|it| it.certificate.as_deref());
         let proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), certificate);
         let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
         let principal = principal.map_err(|refusal| match refusal.is_temporary() {
@@ -145,7 +139,7 @@ impl Gate {
     }
 
     async fn check(&self, caller: &Principal, who: Who, parts: &mut Parts) -> Result<(), ApiError> {
-        let broker = match (who, &self.brokers) {
+        let broker = match (who, &self.broker) {
             _ if caller.is_superuser => return Ok(()),
             (Who::Anyone | Who::AnyRole, _) => return Ok(()),
             (Who::Metrics, _) if caller.reads_metrics => return Ok(()),
@@ -157,7 +151,7 @@ impl Gate {
                 let reason = format!("Role {:?} is not a superuser", caller.role);
                 return Err(ApiError::new(StatusCode::FORBIDDEN, reason));
             }
-            (_, Some(brokers)) => &brokers.own,
+            (_, Some(broker)) => broker,
         };
         Ok(broker.authorize(caller, need(who, parts).await?).await?)
     }
@@ -178,7 +172,6 @@ async fn need(who: Who, parts: &mut Parts) -> Result<Need, ApiError> {
         (Who::SetterOf(policy), level) => Need::Policy(level, policy),
         (Who::User, Level::Namespace(name)) => Need::Namespace(name),
         (Who::User, Level::Topic(name)) => Need::Topic(name, Action::LookUp),
-        (Who::Producer, Level::Topic(name)) => Need::Topic(name, Action::Produce),
         (Who::Consumer, Level::Topic(name)) => {
             let subscription = match named.contains_key("subscription") {
                 true => Some(Subscription::from_request_parts(parts, &()).await?.0),

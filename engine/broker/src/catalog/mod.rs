@@ -14,7 +14,6 @@ mod record;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod records_generated;
-mod secret;
 pub(crate) mod selection;
 mod tenants;
 mod topics;

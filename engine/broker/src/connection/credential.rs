@@ -23,6 +23,9 @@ const REFRESH: &[u8] = b"PulsarAuthRefresh";
 /// For the answer to come and be checked. The connection is served meanwhile.
 const REFRESH_TIME: Duration = Duration::from_secs(5);
 
+/// While we hold off reading the socket, the answer may be waiting in it.
+const PAUSED_REFRESH_TIME: Duration = Duration::from_secs(60);
+
 /// A proof that has been accepted.
 struct Accepted {
     proof: Proof,
@@ -39,6 +42,7 @@ pub(super) struct Credential {
     accepted: Accepted,
     _seat: RoleSeat,
     challenged: Option<Instant>,
+    refresh_time: Duration,
     checking: Option<LocalBoxFuture<'static, Result<Accepted, Hangup>>>,
 }
 
@@ -85,6 +89,7 @@ impl Credential {
             certificate,
             can_refresh: flags.is_some_and(|flags| flags.supports_auth_refresh()),
             challenged: None,
+            refresh_time: REFRESH_TIME,
             checking: None,
         }))
     }
@@ -94,10 +99,17 @@ impl Credential {
     }
 
     /// To be called about every second, and followed by a [`poll`](Self::poll).
-    pub fn tick(&mut self, outbox: &Outbox) -> Result<(), Hangup> {
+    pub fn tick(&mut self, outbox: &Outbox, is_paused: bool) -> Result<(), Hangup> {
+        match self.challenged {
+            None => self.refresh_time = REFRESH_TIME,
+            Some(_) if is_paused => self.refresh_time = PAUSED_REFRESH_TIME,
+            Some(_) => {}
+        }
         let has_expired = (self.principal().expires_ms).is_some_and(|at| at <= time::wall_ms());
         match self.challenged {
-            Some(at) if at.elapsed() >= REFRESH_TIME => refuse("The credentials were not renewed"),
+            Some(at) if at.elapsed() >= self.refresh_time => {
+                refuse("The credentials were not renewed")
+            }
             Some(_) => Ok(()),
             None if has_expired => self.challenge(outbox, refuse("The credentials have expired")),
             None => {

@@ -168,11 +168,13 @@ async fn read_connect(
             }
         }
     });
+    let seats = broker.handle.connections();
+    let is_crowded = || broker.memory_is_short() || seats.used() >= seats.limit();
     let deadline = time::now() + broker.config().keep_alive();
     let frame = loop {
         match time::timeout(HOARDING_MAX.min(deadline - time::now()), &mut first_frame).await {
             Ok(frame) => break frame?,
-            Err(_) if time::now() < deadline && !broker.memory_is_short() => {}
+            Err(_) if time::now() < deadline && !is_crowded() => {}
             Err(_) => return Err(Hangup::Stalled("sent no CONNECT")),
         }
     };
@@ -210,6 +212,10 @@ async fn serve(
             Err(hangup) => {
                 if let Some(refusal) = hangup.refusal() {
                     turn_away(&broker, &stream, refusal);
+                }
+                // Other brokers knock like this, to see whether this one is alive.
+                if connect.auth_method_name.is_none() {
+                    return debug!(client = %address, "disconnected: {hangup}");
                 }
                 return hangup.log(address);
             }

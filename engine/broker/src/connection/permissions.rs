@@ -25,10 +25,15 @@ impl Session {
     ) -> Result<T, BrokerError> {
         let changes = self.broker.topics.policy_changes();
         self.authorize(&need).await?;
-        let attached = attach().await?;
-        if changes != self.broker.topics.policy_changes() {
-            (self.authorize(need).await).inspect_err(|_| detach(&attached))?;
+        let attached = attach().await;
+        if changes != self.broker.topics.policy_changes()
+            && let Err(refusal) = self.authorize(need).await
+        {
+            if let Ok(attached) = &attached {
+                detach(attached);
+            }
+            return Err(refusal);
         }
-        Ok(attached)
+        attached
     }
 }

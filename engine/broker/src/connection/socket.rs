@@ -137,12 +137,14 @@ impl Socket {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Hangup>> {
         let forwarded = self.relays.poll_forward(cx)?;
         if !self.session.is_being_read() {
+            self.frames.stop_waiting();
             return Poll::Pending;
         }
         // A large frame is finished regardless, since others may be waiting for its memory.
         let capacity = self.frames.in_large_frame() || self.session.poll_capacity(cx).is_ready();
         self.paused = forwarded.is_pending() || !capacity;
         if self.paused {
+            self.frames.stop_waiting();
             return Poll::Pending;
         }
         if self.session.outbox.holds_sends() || self.relays.hold_sends() {
@@ -183,7 +185,7 @@ impl Socket {
 
     fn tick(&mut self) -> Result<(), Hangup> {
         if let Some(credential) = &mut self.credential {
-            credential.tick(&self.session.outbox)?;
+            credential.tick(&self.session.outbox, self.paused)?;
         }
         if self.paused {
             self.heard_from_client();

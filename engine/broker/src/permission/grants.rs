@@ -86,7 +86,7 @@ pub(crate) fn is_granted(layers: &Layers, role: &str, action: &Action) -> bool {
     let may_use = |name: &str| {
         let admits =
             |roles: &Value| roles.as_array().is_none_or(Vec::is_empty) || lists(roles, role);
-        let needs_prefix = layers.values(SUBSCRIPTION_MODE).last() == Some(&"Prefix".into());
+        let needs_prefix = layers.values(SUBSCRIPTION_MODE).any(|it| it == "Prefix");
         (layers.values(SUBSCRIPTION_ROLES)).all(|all| admits(&all[name]))
             && (!needs_prefix || name.starts_with(role))
     };

@@ -39,7 +39,7 @@ impl Need {
         }
     }
 
-    /// The same whether or not the thing exists.
+    /// The same whether or not the namespace or topic exists.
     fn refusal(&self, role: &str) -> BrokerError {
         let what = match self {
             Self::Admin(tenant) => format!("administer tenant {tenant}"),
@@ -63,7 +63,8 @@ impl Catalog {
         let Some(tenant) = need.tenant() else {
             return Ok(false);
         };
-        let is_admin = self.admins(&tenant).await?.iter().any(|it| it == role);
+        // Pulsar's clients and tools expect to hear that a tenant does not exist.
+        let is_admin = (self.tenant(&tenant).await?.admin_roles.iter()).any(|it| it == role);
         let (level, action) = match need {
             Need::Policy(level, policy) if is_admin => {
                 let operators = match level {
@@ -103,11 +104,5 @@ impl BrokerHandle {
             broker.topics.catalog.authorize(&principal, &need).await
         })
         .await
-    }
-
-    /// The secret that brokers know each other's HTTP requests by. The first `offer` becomes it.
-    pub async fn brokers_secret(&self, offer: Vec<u8>) -> Result<Vec<u8>, BrokerError> {
-        self.in_catalog(async move |catalog| catalog.brokers_secret(&offer).await)
-            .await
     }
 }

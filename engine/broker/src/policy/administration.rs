@@ -155,6 +155,12 @@ impl BrokerHandle {
                     policy.name
                 )));
             }
+            // Or a superuser's change to one entry would put the admins' other entries back in force.
+            if Setter::of(policy, policies) == Some(Setter::TenantAdmin)
+                && above.binds_admins(policy, level.depth() - 1)
+            {
+                policies.remove(policy.name);
+            }
             policy.change(policies, &change, limits)?;
             setter.sign(policy, policies);
             match change {

@@ -33,6 +33,7 @@ pub static POLICIES: &[Policy] = &[
         .topic(None),
     row(RETENTION, Kind::of::<Retention>())
         .about("Consumed data to keep; -1 is no limit")
+        .limit()
         .field("retention_policies")
         .broker(|config| Some(json!(Retention::of(config)))),
     row("messageTTL", Kind::Count(
@@ -60,6 +61,7 @@ pub static POLICIES: &[Policy] = &[
     row(COMPACTION, Kind::Count(
         |rules, bytes| rules.compaction_threshold_bytes = bytes,
         "compactionThreshold must be 0 or more"))
+        .limit()
         .about("Bytes of new data that start a compaction")
         .field("compaction_threshold")
         .broker(|config| Some(config.compaction_threshold_bytes.into())),

@@ -15,9 +15,13 @@ use geminga_shard::time::{self, Instant};
 use super::Tenancy;
 use super::bucket::{Amount, Bucket, Debt, Rate};
 
-/// The bucket, with its lock and the clock, is visited once for this much of its supply. No wait is
-/// shorter either, so a high rate is served in batches.
+/// The bucket, with its lock and the clock, is visited once for this much of its supply.
 const STEP: Duration = Duration::from_millis(1);
+
+/// Those that wait are served in batches of about this many messages or bytes, as far as that takes
+/// between a step and `BATCH_TIME_MAX`. In driblets a flood would keep the core and the disk busy.
+const BATCH: Amount = [128.0, 131_072.0];
+const BATCH_TIME_MAX: Duration = Duration::from_millis(10);
 
 /// Another thread changes a shared bucket's rate without telling those that wait.
 const SHARED_LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -56,6 +60,14 @@ impl Supply {
 
     pub fn paid(&self) -> Amount {
         self.bucket().paid(time::now())
+    }
+
+    fn batch_time(&self) -> Duration {
+        let per_step = self.step.iter().map(|step| step.load(Relaxed).max(1));
+        let limited = per_step.zip(BATCH).filter(|&(step, _)| step < u64::MAX);
+        let steps = limited.map(|(step, batch)| batch / step as f64);
+        let steps = steps.reduce(f64::min).unwrap_or(1.0);
+        STEP.mul_f64(steps).clamp(STEP, BATCH_TIME_MAX)
     }
 
     fn wait(&self, debt: Debt) -> Option<Duration> {
@@ -151,7 +163,11 @@ impl Limiter {
             if let Some(debt) = self.debt.get() {
                 count = 1;
                 if let Some(wait) = self.supply.wait(debt) {
-                    await_within(wait.clamp(STEP, self.look_again), &self.changed).await;
+                    await_within(
+                        wait.clamp(self.supply.batch_time(), self.look_again),
+                        &self.changed,
+                    )
+                    .await;
                     continue;
                 }
                 self.debt.set(None);

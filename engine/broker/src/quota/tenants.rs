@@ -74,10 +74,20 @@ impl Tenancy {
         (self.room.users).update(|users| users + usize::from(after > 0) - usize::from(before > 0));
     }
 
+    fn part_bytes(&self) -> usize {
+        self.room.bytes / self.room.users.get().max(2)
+    }
+
+    /// Pausing comes only after a read, which may bring a whole large frame on each of many
+    /// connections. So far beyond its part, a connection may go no further than its least and one small read.
+    pub fn has_no_room_for(&self, connection_bytes: usize) -> bool {
+        connection_bytes > 4 * CONNECTION_BYTES_MIN
+            && self.held_bytes.get() >= 2 * self.part_bytes()
+    }
+
     /// How much one of its connections may hold at present before it is no longer read.
     pub fn connection_bytes_max(&self) -> usize {
-        let part = self.room.bytes / self.room.users.get().max(2);
-        match self.held_bytes.get() < part {
+        match self.held_bytes.get() < self.part_bytes() {
             true => CONNECTION_BYTES_MAX.min(self.room.bytes / 4),
             false => CONNECTION_BYTES_MIN,
         }

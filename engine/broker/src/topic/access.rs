@@ -34,6 +34,10 @@ impl Producers {
         self.attached.borrow().values().cloned().collect()
     }
 
+    pub fn in_line(&self) -> Vec<Rc<Producer>> {
+        self.line.borrow().iter().cloned().collect()
+    }
+
     pub fn waiting(&self) -> usize {
         self.line.borrow().len()
     }

@@ -145,7 +145,10 @@ impl Topic {
         }
         let kept = |limit: u64| (u128::from(limit) * u128::from(KEPT_TENTHS) / 10) as u64;
         let first_kept = match quota.measure {
-            Measure::Size => self.start_of_last(kept(quota.limit)).await?,
+            Measure::Size => {
+                self.start_of_last(kept(quota.limit), self.backlog_start())
+                    .await?
+            }
             Measure::Age => {
                 let since_ms = time::wall_ms().saturating_sub(kept(quota.limit * 1000));
                 self.log.offset_at_time(since_ms).await?
@@ -159,10 +162,27 @@ impl Topic {
         Ok(())
     }
 
+    /// The oldest entry that readers may keep from being trimmed. They are no part of the backlog,
+    /// and one that stood still would otherwise fill the disk whatever the quota.
+    pub(super) async fn readers_floor(&self) -> Option<Offset> {
+        let mut quotas = self.backlog_quotas(false).chain(self.backlog_quotas(true));
+        let limit = quotas.find(|it| it.measure == Measure::Size)?.limit;
+        let from = (self.needed_from()).filter(|from| *from < self.backlog_start())?;
+        let floor = async {
+            match self.log.bytes_from(from).await? > limit {
+                true => self.start_of_last(limit, from).await,
+                false => Ok(from),
+            }
+        };
+        (Box::pin(floor).await)
+            .inspect_err(|error| self.complain(error))
+            .ok()
+    }
+
     /// Where the last entries begin that fit in `bytes`. The very last counts as fitting, or a
     /// message larger than the quota would be lost even to a consumer that keeps up.
-    async fn start_of_last(&self, bytes: u64) -> Result<Offset, LogError> {
-        let (first, last) = (self.backlog_start(), self.log.end().0.saturating_sub(1));
+    async fn start_of_last(&self, bytes: u64, first: Offset) -> Result<Offset, LogError> {
+        let last = self.log.end().0.saturating_sub(1);
         if first.0 >= last {
             return Ok(first);
         }

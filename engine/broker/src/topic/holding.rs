@@ -80,6 +80,9 @@ impl Topic {
         send: &CommandSend,
         mut payload: Bytes,
     ) {
+        if (self.tenancy).has_no_room_for(producer.outbox.held_bytes() + payload.len()) {
+            return self.evict(producer);
+        }
         // Or each might pin a whole socket buffer.
         if payload.len() < COPY_BYTES_MAX {
             let mut copy = self.shared.pool.take(payload.len());

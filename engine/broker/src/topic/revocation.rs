@@ -39,6 +39,11 @@ impl Topics {
                 topic.evict(&producer);
             }
         }
+        for waiting in topic.producers.in_line() {
+            if !may(&waiting.outbox, &Action::Produce) {
+                waiting.detach();
+            }
+        }
         for subscription in topic.subscription_list() {
             let action = Action::Consume(Some(subscription.name.to_string()));
             for consumer in subscription.consumers() {

@@ -87,9 +87,12 @@ impl Topic {
         self.maintain_subscriptions().await;
         self.evict_excess_backlog().await;
         self.close_producers_if_full().await;
+        let floor = self.readers_floor().await;
         self.compaction.tick(self);
         self.update_cache();
-        if let Err(error) = self.log.maintain_with(self.keep()).await {
+        let mut keep = self.keep();
+        keep.readers_from = keep.readers_from.and(keep.readers_from.max(floor));
+        if let Err(error) = self.log.maintain_with(keep).await {
             return self.fail(&error);
         }
         if self.is_in_use() {
