@@ -9,6 +9,7 @@ use futures::future::join_all;
 use geminga_auth::Authenticator;
 use geminga_netproto::peer::Credentials;
 use geminga_netproto::tls::{Entrance, Ports};
+use geminga_shard::lane::Lane;
 use geminga_shard::mailbox::{self, Sender};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, ShardId};
@@ -227,7 +228,9 @@ impl BrokerHandle {
         shard: ShardId,
         task: impl FnOnce(Rc<Broker>) -> F + Send + 'static,
     ) {
-        let job: Job = Box::new(|broker| broker.tasks.spawn(task(broker.clone())));
+        // From its first poll on, or a burst of connections would queue up ahead of the journal.
+        let job: Job =
+            Box::new(|broker| Lane::guests().host(|| broker.tasks.spawn(task(broker.clone()))));
         let _ = self.0.inboxes[usize::from(shard.0)].send(Some(job)).await;
     }
 

@@ -56,10 +56,20 @@ pub(crate) fn confine_to(cpus: &[usize]) -> Result<()> {
     sched_setaffinity(None, &set).with_context(|| format!("cannot run on CPUs {cpus:?}"))
 }
 
+/// Descriptors that the kernel makes room for at the start, at 8 bytes each.
+const DESCRIPTOR_TABLE: u64 = 1 << 16;
+
 /// The usual soft limit, 1,024, exists for `select`, and would cap the number of connections.
 pub(crate) fn raise_descriptor_limit() -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum })
-        .context("cannot raise the limit on open files")
+        .context("cannot raise the limit on open files")?;
+    // Once there are threads, the kernel stalls one for milliseconds each time that it doubles the table.
+    let last = maximum.unwrap_or(u64::MAX).clamp(1, DESCRIPTOR_TABLE) - 1;
+    drop(rustix::io::fcntl_dupfd_cloexec(
+        std::io::stderr(),
+        last as i32,
+    ));
+    Ok(())
 }

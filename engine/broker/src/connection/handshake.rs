@@ -15,7 +15,7 @@ use geminga_netproto::pulsar::{self, Command};
 use geminga_netproto::tls::{self, Acceptor, Entrance, Failure};
 use geminga_shard::lane::Lane;
 use geminga_shard::net::Stream;
-use geminga_shard::{Charge, ShardId, time};
+use geminga_shard::{Charge, Pacer, ShardId, time};
 use tracing::{debug, info, warn};
 
 use super::credential::Credential;
@@ -42,7 +42,10 @@ pub(crate) async fn accept(
     shards: impl Iterator<Item = ShardId> + Clone,
 ) {
     let mut refusing = false;
+    Lane::guests().enter();
+    let mut pacer = Pacer::new();
     for shard in shards.cycle() {
+        pacer.pace().await;
         let stream = match listener.accept(handle.draining()).await {
             Ok(Some(stream)) => stream,
             Ok(None) => return,
@@ -82,7 +85,6 @@ async fn greet_over_tls(
     seat: Charge,
     turn: Charge,
 ) {
-    Lane::guests().enter();
     let client = stream.peer_addr();
     let secured = transport::secure(broker.clone(), stream.clone(), acceptor).await;
     drop(turn);
@@ -110,7 +112,6 @@ async fn greet_over_tls(
 }
 
 async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge) {
-    Lane::guests().enter();
     let address = stream.peer_addr();
     let mut frames = FrameReader::new(
         broker.pool.clone(),
@@ -191,7 +192,6 @@ async fn serve(
     connect: &CommandConnect,
     leftover: Vec<u8>,
 ) {
-    Lane::guests().enter();
     let config = broker.config();
     let secured = match &stream {
         Transport::Plain(_) => None,

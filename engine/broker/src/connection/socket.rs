@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use geminga_netproto::link::{FrameReader, LinkError};
 use geminga_netproto::pulsar::{self, Command, proto::CommandPing};
-use geminga_shard::lane::Lane;
 use geminga_shard::time::{self, Instant, Sleep};
 
 use super::Hangup;
@@ -73,7 +72,6 @@ impl Socket {
     }
 
     pub async fn run(mut self) -> Hangup {
-        Lane::guests().enter();
         let mut stopping = self.session.broker.handle.disconnecting().wait();
         let Err(hangup) = poll_fn(|cx| match Pin::new(&mut stopping).poll(cx) {
             Poll::Ready(()) => Poll::Ready(Err(Hangup::Stopping)),
