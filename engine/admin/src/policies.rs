@@ -150,7 +150,7 @@ impl Request {
 }
 
 /// Tools compare these reasons with Pulsar's, word for word.
-fn refusal(error: BrokerError) -> ApiError {
+pub(crate) fn refusal(error: BrokerError) -> ApiError {
     match error {
         BrokerError::NoTenant(_) => ApiError::new(StatusCode::NOT_FOUND, "Tenant does not exist"),
         BrokerError::NoNamespace(_) => {

@@ -177,6 +177,16 @@ fn no_spelling_of_a_name_leads_into_another_tenant() {
         );
     }
     guarded.read("owner", &format!("{TOPIC}/stats"));
+    let (status, body) = guarded.call(
+        "owner",
+        "GET",
+        "/admin/v2/namespaces/none/shop/retention",
+        Value::Null,
+    );
+    assert!(
+        status == 404 && body.contains("Tenant does not exist"),
+        "{body}"
+    );
 }
 
 #[test]

@@ -153,7 +153,8 @@ impl Gate {
             }
             (_, Some(broker)) => broker,
         };
-        Ok(broker.authorize(caller, need(who, parts).await?).await?)
+        let authorized = broker.authorize(caller, need(who, parts).await?).await;
+        authorized.map_err(crate::policies::refusal)
     }
 }
 
