@@ -153,6 +153,9 @@ pub(super) fn nearest<'a>(name: &str, known: &'a [String]) -> &'a str {
     fn without_table(key: &str) -> &str {
         key.rsplit('.').next().unwrap_or(key)
     }
+    if let Some(outside_tables) = known.iter().find(|key| *key == without_table(name)) {
+        return outside_tables;
+    }
     let likeness = |candidate: &str| {
         let alike = strsim::normalized_damerau_levenshtein;
         alike(name, candidate) + alike(without_table(name), without_table(candidate))
