@@ -12,7 +12,7 @@ pub(crate) fn ring_points(label: &str) -> impl Iterator<Item = u32> {
 }
 
 /// Where a message's key falls among the 65,536 slots that consumers share out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct KeyHash(pub u16);
 
 impl KeyHash {

@@ -1,22 +1,28 @@
 //! What binds an entry to one consumer: its key's owner, a former owner that has the key unacked,
 //! or the consumer that has its message's earlier chunks.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use geminga_log::Offset;
+use rustc_hash::FxHashMap;
 
 use super::key_owners::KeyOwners;
 use super::parked::{Group, Target};
 use super::{ChunkedId, ConsumerKey, KeyAssignment, Route};
 use crate::hash::KeyHash;
 
+/// The room for holders that stays once everything is acked.
+const HOLDERS_KEPT: usize = 64;
+
 pub(super) struct Pins {
     /// Present for Key_Shared.
     pub owners: Option<KeyOwners>,
     /// Whether a hash may go to its new owner while the old one has it unacked.
     out_of_order: bool,
-    /// Who has each hash unacked, and in how many entries.
-    holders: BTreeMap<KeyHash, (ConsumerKey, usize)>,
+    /// Who has each hash unacked, and in how many entries. Keys come in no order, which makes a
+    /// tree slow.
+    holders: FxHashMap<KeyHash, (ConsumerKey, usize)>,
     /// Who waits for the last chunk of each message.
     assembling: BTreeMap<ChunkedId, ConsumerKey>,
     unacked_chunks: BTreeSet<(ChunkedId, ConsumerKey, Offset)>,
@@ -27,7 +33,7 @@ impl Pins {
         Self {
             owners: keys.map(KeyOwners::new),
             out_of_order,
-            holders: BTreeMap::new(),
+            holders: FxHashMap::default(),
             assembling: BTreeMap::new(),
             unacked_chunks: BTreeSet::new(),
         }
@@ -80,10 +86,15 @@ impl Pins {
     }
 
     fn unpin_hash(&mut self, hash: KeyHash) -> Option<Group> {
-        let (holder, entries) = self.holders.get_mut(&hash)?;
+        let Entry::Occupied(mut held) = self.holders.entry(hash) else {
+            return None;
+        };
+        let (_, entries) = held.get_mut();
         *entries -= 1;
-        let holder = (*entries == 0).then_some(*holder)?;
-        self.holders.remove(&hash);
+        let (holder, _) = (*entries == 0).then(|| held.remove())?;
+        if self.holders.is_empty() {
+            self.holders.shrink_to(HOLDERS_KEPT);
+        }
         (self.owner(hash) != Some(holder)).then_some(Group::Hash(hash))
     }
 
