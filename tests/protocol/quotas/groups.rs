@@ -54,6 +54,18 @@ fn a_tenants_namespaces_old_and_new_share_its_groups_rates_across_shards() {
 }
 
 #[test]
+fn shards_share_a_group_evenly_when_messages_come_singly() {
+    scenario(async |server| {
+        let (broker, site) = (server.broker(), Site::standalone());
+        set_rates(&broker, 4000, -1).await;
+        put_tenant_in_group(&broker).await;
+        let floods =
+            [0, 1].map(|shard| site.produce(&topic_on(shard, "default"), entry(1, 10), 200, 0.0));
+        assert_near(measure(floods.each_ref(), 1.0).await, [2000.0, 2000.0]);
+    });
+}
+
+#[test]
 fn what_one_topic_cannot_use_goes_to_the_others_and_leaving_frees_them() {
     scenario(async |server| {
         let (broker, site) = (server.broker(), Site::standalone());

@@ -15,13 +15,12 @@ use geminga_shard::time::{self, Instant};
 use super::Tenancy;
 use super::bucket::{Amount, Bucket, Debt, Rate};
 
-/// The bucket, with its lock and the clock, is visited once for this much of its supply.
-const STEP: Duration = Duration::from_millis(1);
-
-/// Those that wait are served in batches of about this many messages or bytes, as far as that takes
-/// between a step and `BATCH_TIME_MAX`. In driblets a flood would keep the core and the disk busy.
-const BATCH: Amount = [128.0, 131_072.0];
-const BATCH_TIME_MAX: Duration = Duration::from_millis(10);
+/// A shard draws on the bucket in steps of this many messages or bytes, or of what comes within the
+/// times below. In driblets a flood would keep the core and the disk busy. It is the debts that
+/// must be this large: a shard that only slept longer would take the others' supply on waking.
+const STEP: Amount = [128.0, 131_072.0];
+const STEP_TIME_MIN: Duration = Duration::from_millis(1);
+const STEP_TIME_MAX: Duration = Duration::from_millis(10);
 
 /// Another thread changes a shared bucket's rate without telling those that wait.
 const SHARED_LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -53,21 +52,19 @@ impl Supply {
 
     pub fn set_rate(&self, rate: Rate) {
         self.bucket().set_rate(rate, time::now());
+        let [messages, bytes] = from_fn(|unit| match rate.per_second[unit] {
+            f64::INFINITY => f64::INFINITY,
+            per_second => STEP[unit] / per_second,
+        });
+        let seconds =
+            (messages.min(bytes)).clamp(STEP_TIME_MIN.as_secs_f64(), STEP_TIME_MAX.as_secs_f64());
         for (step, per_second) in self.step.iter().zip(rate.per_second) {
-            step.store((per_second * STEP.as_secs_f64()).ceil() as u64, Relaxed);
+            step.store((per_second * seconds).ceil() as u64, Relaxed);
         }
     }
 
     pub fn paid(&self) -> Amount {
         self.bucket().paid(time::now())
-    }
-
-    fn batch_time(&self) -> Duration {
-        let per_step = self.step.iter().map(|step| step.load(Relaxed).max(1));
-        let limited = per_step.zip(BATCH).filter(|&(step, _)| step < u64::MAX);
-        let steps = limited.map(|(step, batch)| batch / step as f64);
-        let steps = steps.reduce(f64::min).unwrap_or(1.0);
-        STEP.mul_f64(steps).clamp(STEP, BATCH_TIME_MAX)
     }
 
     fn wait(&self, debt: Debt) -> Option<Duration> {
@@ -163,11 +160,7 @@ impl Limiter {
             if let Some(debt) = self.debt.get() {
                 count = 1;
                 if let Some(wait) = self.supply.wait(debt) {
-                    await_within(
-                        wait.clamp(self.supply.batch_time(), self.look_again),
-                        &self.changed,
-                    )
-                    .await;
+                    await_within(wait.clamp(STEP_TIME_MIN, self.look_again), &self.changed).await;
                     continue;
                 }
                 self.debt.set(None);
