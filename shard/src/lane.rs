@@ -29,6 +29,11 @@ impl Lane {
         Lane(GUESTS, PhantomData)
     }
 
+    /// Where the tasks are that work for everybody, such as the journal's.
+    pub fn common() -> Lane {
+        Lane(COMMON, PhantomData)
+    }
+
     /// Moves the calling task here, from the end of this poll.
     pub fn enter(&self) {
         with_core(|core| core.scheduler.move_running_task(self.0));

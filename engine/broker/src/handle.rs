@@ -145,6 +145,7 @@ impl BrokerHandle {
         };
         cluster.join().await?;
         self.spawn_on(ShardId(0), async move |broker| {
+            Lane::common().enter();
             cluster.attend(&broker.handle).await
         })
         .await;
@@ -156,6 +157,7 @@ impl BrokerHandle {
         self.0.draining.stop();
         let drain = |shard| {
             self.call(shard, async |broker| {
+                Lane::common().enter();
                 broker.topics.stop().await;
                 Ok(())
             })
@@ -179,6 +181,7 @@ impl BrokerHandle {
     pub async fn check_health(&self) -> Result<(), BrokerError> {
         let check = |shard| {
             self.call(shard, async |broker| {
+                Lane::common().enter();
                 if broker.handle.draining().is_stopped() {
                     return Err(BrokerError::STOPPING);
                 }
@@ -223,6 +226,8 @@ impl BrokerHandle {
     }
 
     /// Starts a task on a shard's broker. If that has stopped, `task` is dropped.
+    ///
+    /// It begins among the guests, as clients cause most tasks. The broker's own duties leave that lane.
     pub(crate) async fn spawn_on<F: Future<Output = ()> + 'static>(
         &self,
         shard: ShardId,

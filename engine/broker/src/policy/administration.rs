@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use geminga_shard::ShardId;
+use geminga_shard::lane::Lane;
 use serde_json::{Map, Value, json};
 
 use super::setter::SET_BY_ADMINS;
@@ -232,6 +233,7 @@ impl BrokerHandle {
         let reapply = |shard| {
             let level = level.clone();
             self.call(shard, async move |broker| {
+                Lane::common().enter();
                 broker.topics.reapply_policies(&level).await
             })
         };
