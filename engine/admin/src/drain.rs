@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::StreamExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use crate::extract::BODY_BYTES_MAX;
@@ -52,8 +53,17 @@ impl Drop for Drained {
             .take()
             .zip(tokio::runtime::Handle::try_current().ok())
         {
-            let rest = axum::body::to_bytes(axum::body::Body::new(body), BODY_BYTES_MAX);
-            runtime.spawn(async { drop(tokio::time::timeout(DRAIN_TIME_MAX, rest).await) });
+            runtime.spawn(tokio::time::timeout(DRAIN_TIME_MAX, discard(body)));
         }
+    }
+}
+
+/// It keeps nothing, since the caller may have shown no credentials.
+async fn discard(body: Incoming) {
+    let (mut pieces, mut bytes) = (axum::body::Body::new(body).into_data_stream(), 0);
+    while bytes <= BODY_BYTES_MAX
+        && let Some(Ok(piece)) = pieces.next().await
+    {
+        bytes += piece.len();
     }
 }
