@@ -153,7 +153,11 @@ pub(super) fn nearest<'a>(name: &str, known: &'a [String]) -> &'a str {
     fn without_table(key: &str) -> &str {
         key.rsplit('.').next().unwrap_or(key)
     }
-    if let Some(outside_tables) = known.iter().find(|key| *key == without_table(name)) {
+    // A table that is itself misspelt is the likelier mistake.
+    let table = name.trim_end_matches(|it| it != '.');
+    if known.iter().any(|key| key.starts_with(table))
+        && let Some(outside_tables) = known.iter().find(|key| *key == without_table(name))
+    {
         return outside_tables;
     }
     let likeness = |candidate: &str| {

@@ -89,6 +89,7 @@ fn an_unknown_key_names_its_source_and_the_nearest() {
     );
     for (text, key, nearest) in [
         ("[broker]\nport = 1", "broker.port", "port"),
+        ("[ssl]\nport = 1", "ssl.port", "tls.port"),
         (
             "max_connections = 1",
             "max_connections",
