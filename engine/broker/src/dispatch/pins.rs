@@ -92,8 +92,9 @@ impl Pins {
         let (_, entries) = held.get_mut();
         *entries -= 1;
         let (holder, _) = (*entries == 0).then(|| held.remove())?;
-        if self.holders.is_empty() {
-            self.holders.shrink_to(HOLDERS_KEPT);
+        let room = self.holders.len().max(HOLDERS_KEPT);
+        if self.holders.capacity() > 8 * room {
+            self.holders.shrink_to(room);
         }
         (self.owner(hash) != Some(holder)).then_some(Group::Hash(hash))
     }
