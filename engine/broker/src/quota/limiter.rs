@@ -18,7 +18,7 @@ use super::bucket::{Amount, Bucket, Debt, Rate};
 /// A shard draws on the bucket in steps of this many messages or bytes, or of what comes within the
 /// times below. In driblets a flood would keep the core and the disk busy. It is the debts that
 /// must be this large: a shard that only slept longer would take the others' supply on waking.
-const STEP: Amount = [128.0, 131_072.0];
+const STEP: Amount = [128.0, 262_144.0];
 const STEP_TIME_MIN: Duration = Duration::from_millis(1);
 const STEP_TIME_MAX: Duration = Duration::from_millis(10);
 
