@@ -1,0 +1,1 @@
+//! The metadata store of the `coord` role, replicated by openraft.
