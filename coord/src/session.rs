@@ -40,6 +40,7 @@ struct State {
     stored: u64,
     /// Since when the store has not answered a renewal.
     unanswered_since: Option<time::Instant>,
+    leases_lost: u64,
     ended: bool,
 }
 
@@ -84,6 +85,11 @@ impl Session {
             .read(|state| Some(state.unanswered_since?.elapsed()))
     }
 
+    /// How often its lease has run out, so that the others took this process for dead.
+    pub fn leases_lost(&self) -> u64 {
+        self.state.read(|state| state.leases_lost)
+    }
+
     /// Deletes every key at once. After an error they go when the lease runs out.
     pub async fn end(&self) -> Result<(), MetadataError> {
         let lease = self.state.update(|state| {
@@ -118,6 +124,7 @@ impl Session {
             tracing::warn!("this node's lease in the metadata store ran out; registering again");
             self.state.update(|state| {
                 state.lease = None;
+                state.leases_lost += 1;
                 state.wanted.retain(|_, value| value.is_some());
                 state.edition += 1;
             });
