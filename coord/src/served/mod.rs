@@ -12,15 +12,20 @@ mod messages;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod messages_generated;
+mod replica;
 mod server;
 
 pub use client::connect;
+pub use replica::{
+    CHANGE_TIME_MAX, Changes, Declined, GroupId, Member, MemberId, Replica, Reply, Report, State,
+    Write, WriteId, Written,
+};
 pub use server::serve;
 
 use crate::TXN_BYTES_MAX;
 
 /// A page ends with the row that takes it past this.
-const PAGE_BYTES: usize = 1 << 20;
+pub const PAGE_BYTES: usize = 1 << 20;
 
 /// Room for a full page and the largest row, or for the largest transaction.
 const FRAME_BYTES_MAX: usize = 2 * PAGE_BYTES + TXN_BYTES_MAX;

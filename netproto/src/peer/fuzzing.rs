@@ -18,7 +18,14 @@ pub fn samples() -> Vec<Vec<u8>> {
         slot: Slot(200),
     };
     let broker = Service::Broker { slot: Slot(7) };
-    let hellos = [Some(bookie), Some(broker), Some(Service::Coord), None].map(|service| Hello {
+    let hellos = [
+        Some(bookie),
+        Some(broker),
+        Some(Service::Coord),
+        Some(Service::Raft),
+        None,
+    ]
+    .map(|service| Hello {
         versions: VERSIONS,
         identity: identity(),
         service,

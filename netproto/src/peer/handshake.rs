@@ -61,6 +61,7 @@ impl Hello {
                 (wire::ServiceKind::Bookie, Some(incarnation), slot.0)
             }
             Some(Service::Coord) => (wire::ServiceKind::Coord, None, 0),
+            Some(Service::Raft) => (wire::ServiceKind::Raft, None, 0),
             Some(Service::Broker { slot }) => (wire::ServiceKind::Broker, None, slot.0),
             None => (wire::ServiceKind::Unknown, None, 0),
         };
@@ -89,6 +90,7 @@ impl Hello {
                 slot: Slot(hello.slot()),
             }),
             (wire::ServiceKind::Coord, _) => Some(Service::Coord),
+            (wire::ServiceKind::Raft, _) => Some(Service::Raft),
             (wire::ServiceKind::Broker, _) => Some(Service::Broker {
                 slot: Slot(hello.slot()),
             }),

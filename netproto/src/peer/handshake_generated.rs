@@ -6,14 +6,15 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SERVICE_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SERVICE_KIND: u8 = 3;
+pub const ENUM_MAX_SERVICE_KIND: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SERVICE_KIND: [ServiceKind; 4] = [
+pub const ENUM_VALUES_SERVICE_KIND: [ServiceKind; 5] = [
   ServiceKind::Unknown,
   ServiceKind::Bookie,
   ServiceKind::Coord,
   ServiceKind::Broker,
+  ServiceKind::Raft,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -25,14 +26,16 @@ impl ServiceKind {
   pub const Bookie: Self = Self(1);
   pub const Coord: Self = Self(2);
   pub const Broker: Self = Self(3);
+  pub const Raft: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Unknown,
     Self::Bookie,
     Self::Coord,
     Self::Broker,
+    Self::Raft,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -41,6 +44,7 @@ impl ServiceKind {
       Self::Bookie => Some("Bookie"),
       Self::Coord => Some("Coord"),
       Self::Broker => Some("Broker"),
+      Self::Raft => Some("Raft"),
       _ => None,
     }
   }

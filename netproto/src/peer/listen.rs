@@ -32,6 +32,22 @@ pub trait Acceptor: Send + Sync {
 
     /// Called on that shard, where the future runs as a task. The listener's `Stop` does not end it.
     fn serve(&self, service: Service, connection: Connection) -> LocalBoxFuture<'static, ()>;
+
+    /// For a node that has learnt it since it began to listen.
+    fn cluster_id(&self) -> Option<u128> {
+        None
+    }
+}
+
+/// The services of an executor that is no shard, which no load on the data path can hold up.
+pub trait Desk {
+    /// For handshakes, and for the connections that stay here.
+    fn pool(&self) -> &BufferPool;
+
+    /// Any other service is the [`Acceptor`]'s to place or refuse.
+    fn serves(&self, service: &Service) -> bool;
+
+    fn serve(&self, service: Service, connection: Connection) -> LocalBoxFuture<'static, ()>;
 }
 
 /// What stands behind a peer port.
@@ -61,13 +77,32 @@ impl Listening {
     }
 }
 
-/// Opens the peer port, and takes connections in the background until `stop`.
+/// Opens the peer port on shard 0, and takes connections in the background until `stop`.
 pub async fn listen(address: SocketAddr, server: Server, stop: Stop) -> io::Result<Listening> {
+    open(address, server, None, stop)
+}
+
+/// As [`listen`], on the executor of `desk`.
+pub fn listen_apart(
+    address: SocketAddr,
+    server: Server,
+    desk: Rc<dyn Desk>,
+    stop: Stop,
+) -> io::Result<Listening> {
+    open(address, server, Some(desk), stop)
+}
+
+fn open(
+    address: SocketAddr,
+    server: Server,
+    desk: Option<Rc<dyn Desk>>,
+    stop: Stop,
+) -> io::Result<Listening> {
     assert_eq!(server.pools.len(), server.shards.count());
     let server = Arc::new(server);
     match &server.transport {
-        Transport::Tcp | Transport::Tls(_) => tcp::listen(address, server.clone(), stop),
-        Transport::Quic(settings) => quic::listen(address, settings, &server, stop),
+        Transport::Tcp | Transport::Tls(_) => tcp::listen(address, server.clone(), desk, stop),
+        Transport::Quic(settings) => quic::listen(address, settings, &server, desk, stop),
     }
 }
 
@@ -78,17 +113,28 @@ pub(super) fn cannot_listen(address: SocketAddr, error: io::Error) -> io::Error 
 
 /// A dialer that is to be served.
 pub(super) struct Admitted {
-    pub(super) shard: ShardId,
+    /// `None` is the desk.
+    pub(super) shard: Option<ShardId>,
     service: Service,
     version: u16,
 }
 
 impl Server {
     /// Reads the dialer's greeting, and answers it if it is to be refused.
-    pub(super) async fn admit(&self, connection: &mut Connection) -> Result<Admitted, PeerError> {
+    pub(super) async fn admit(
+        &self,
+        connection: &mut Connection,
+        desk: Option<&dyn Desk>,
+    ) -> Result<Admitted, PeerError> {
         let hello = Hello::decode(&connection.receive().await?)?;
-        let (kind, reason) = match hello.agree(&self.identity, VERSIONS) {
-            Ok((version, service)) => match self.acceptor.shard_for(&service) {
+        let mut own = self.identity.clone();
+        own.cluster_id = own.cluster_id.or(self.acceptor.cluster_id());
+        let place = |service: &Service| match desk.is_some_and(|desk| desk.serves(service)) {
+            true => Ok(None),
+            false => self.acceptor.shard_for(service).map(Some),
+        };
+        let (kind, reason) = match hello.agree(&own, VERSIONS) {
+            Ok((version, service)) => match place(&service) {
                 Ok(shard) => {
                     return Ok(Admitted {
                         shard,
@@ -110,12 +156,20 @@ impl Server {
 
     /// Ends the handshake on the shard that serves it, so that a dialer never holds a connection
     /// to a shard that is not running.
-    pub(super) async fn serve(self: Arc<Self>, admitted: Admitted, mut connection: Connection) {
+    pub(super) async fn serve(
+        self: Arc<Self>,
+        admitted: Admitted,
+        mut connection: Connection,
+        desk: Option<Rc<dyn Desk>>,
+    ) {
         let version = admitted.version;
         let welcome = answer(&mut connection, Answer::Welcome { version });
         if let Ok(Ok(())) = timeout(HANDSHAKE_TIME_MAX, welcome).await {
             connection.establish(version);
-            self.acceptor.serve(admitted.service, connection).await;
+            match desk {
+                Some(desk) => desk.serve(admitted.service, connection).await,
+                None => self.acceptor.serve(admitted.service, connection).await,
+            }
         }
     }
 

@@ -29,7 +29,7 @@ pub use connection::{Connection, FRAME_BYTES_MAX};
 pub use credentials::Credentials;
 pub use dial::Dialer;
 pub use error::{PeerError, Refusal};
-pub use listen::{Acceptor, HANDSHAKES_MAX, Listening, Server, listen};
+pub use listen::{Acceptor, Desk, HANDSHAKES_MAX, Listening, Server, listen, listen_apart};
 pub use quic::Quic;
 
 /// The versions of the services' messages that this release speaks. A release that adds one keeps
@@ -47,6 +47,8 @@ pub enum Service {
     Bookie { incarnation: u128, slot: Slot },
     /// The metadata store.
     Coord,
+    /// What the members of the metadata store say to each other.
+    Raft,
     /// The topics and transaction coordinators of the broker's shard that serves this slot.
     Broker { slot: Slot },
 }
@@ -64,7 +66,9 @@ impl Service {
                 "this is bookie {own_incarnation:032x}, not {incarnation:032x}, \
                  which was wiped or has moved"
             )),
-            Service::Coord => Err("this node does not have the coord role".to_owned()),
+            Service::Coord | Service::Raft => {
+                Err("this node does not have the coord role".to_owned())
+            }
             Service::Broker { .. } => Err("this node does not have the broker role".to_owned()),
         }
     }

@@ -1,11 +1,13 @@
 //! The peer port over QUIC, with TLS in both directions.
 //!
-//! A QUIC connection cannot leave its endpoint, so each shard has one. Shard 0's is the peer port.
-//! It answers a greeting for another shard with that shard's port, and the dialer starts again there.
+//! A QUIC connection cannot leave its endpoint, so each shard has one. The peer port is the desk's,
+//! or else shard 0's. It answers a greeting for another shard with that shard's port, and the dialer
+//! starts again there.
 
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +19,7 @@ use quinn::{ClientConfig, Endpoint, Incoming, ServerConfig, TransportConfig};
 
 use super::handshake::Answer;
 use super::listen::{HANDSHAKES_MAX, Handshakes, answer, cannot_listen};
-use super::{Connection, Credentials, Listening, PeerError, Server};
+use super::{Connection, Credentials, Desk, Listening, PeerError, Server};
 use crate::quic::runtime::{self, Endpoints, Socket};
 use crate::quic::stream::explain;
 use crate::quic::{QuicStream, SUPPORTED};
@@ -38,8 +40,8 @@ const FIRST_ROUND_TRIP: Duration = Duration::from_millis(20);
 #[derive(Clone)]
 pub struct Quic {
     pub credentials: Credentials,
-    /// A listener's shard 1 takes this UDP port, shard 2 the next, and so on. `None` takes any
-    /// free ones.
+    /// The first shard that does not have the peer port takes this UDP port, the next shard the
+    /// next, and so on. `None` takes any free ones.
     pub first_shard_port: Option<u16>,
 }
 
@@ -93,41 +95,51 @@ pub(super) fn listen(
     address: SocketAddr,
     quic: &Quic,
     server: &Arc<Server>,
+    desk: Option<Rc<dyn Desk>>,
     stop: Stop,
 ) -> io::Result<Listening> {
-    let bind = |shard| {
-        let mut address = address;
-        if shard > 0 {
-            address.set_port(shard_port(quic.first_shard_port, shard)?);
-        }
-        Socket::bind(address).map_err(|error| cannot_listen(address, error))
+    let bind = |address| Socket::bind(address).map_err(|error| cannot_listen(address, error));
+    let peer_port = bind(address)?;
+    let bound = peer_port.address();
+    let (own, mut sockets) = match desk {
+        Some(desk) => (Some((desk, peer_port)), Vec::new()),
+        None => (None, vec![peer_port]),
     };
-    let shards = 0..server.shards.count() as u16;
-    let sockets = shards.clone().map(bind).collect::<io::Result<Vec<_>>>()?;
-    let ports: Arc<[u16]> = sockets.iter().map(|each| each.address().port()).collect();
+    for offset in 0..(server.shards.count() - sockets.len()) as u16 {
+        let port = shard_port(quic.first_shard_port, offset)?;
+        sockets.push(bind(SocketAddr::new(address.ip(), port))?);
+    }
+    let port = Port {
+        shard: None,
+        ports: sockets.iter().map(|each| each.address().port()).collect(),
+        credentials: quic.credentials.clone(),
+        server: server.clone(),
+    };
 
     let config = listening(&quic.credentials);
-    let address = sockets[0].address();
     let start = |(shard, socket): (u16, Socket)| {
-        let port = ShardPort {
-            shard: ShardId(shard),
-            ports: ports.clone(),
-            credentials: quic.credentials.clone(),
-            server: server.clone(),
+        let port = Port {
+            shard: Some(ShardId(shard)),
+            ..port.clone()
         };
         let (config, stop) = (config.clone(), stop.clone());
-        let accept = move || port.accept(socket.into_endpoint(Some(config)), stop);
+        let accept = move || port.accept(socket.into_endpoint(Some(config)), None, stop);
         server.shards.spawn_on(ShardId(shard), accept)
     };
+    let mut tasks: Vec<_> = (0..).zip(sockets).map(start).collect();
+    if let Some((desk, socket)) = own {
+        let endpoint = socket.into_endpoint(Some(config));
+        tasks.push(spawn(port.accept(endpoint, Some(desk), stop)));
+    }
     Ok(Listening {
-        address,
-        tasks: shards.zip(sockets).map(start).collect(),
+        address: bound,
+        tasks,
     })
 }
 
-fn shard_port(first: Option<u16>, shard: u16) -> io::Result<u16> {
+fn shard_port(first: Option<u16>, offset: u16) -> io::Result<u16> {
     let Some(first) = first else { return Ok(0) };
-    let port = first.checked_add(shard - 1).filter(|_| first > 0);
+    let port = first.checked_add(offset).filter(|_| first > 0);
     port.ok_or_else(|| {
         let message =
             format!("the shards' peer ports cannot start at {first}: all must be from 1 to 65535");
@@ -135,42 +147,46 @@ fn shard_port(first: Option<u16>, shard: u16) -> io::Result<u16> {
     })
 }
 
-/// The listening side of one shard.
+/// The listening side of one shard, or of the desk.
 #[derive(Clone)]
-struct ShardPort {
-    shard: ShardId,
+struct Port {
+    shard: Option<ShardId>,
     ports: Arc<[u16]>,
     credentials: Credentials,
     server: Arc<Server>,
 }
 
-impl ShardPort {
-    async fn accept(self, endpoint: Endpoint, stop: Stop) {
+impl Port {
+    async fn accept(self, endpoint: Endpoint, desk: Option<Rc<dyn Desk>>, stop: Stop) {
         let handshakes = Handshakes::new(stop.clone());
         let mut stopped = stop.wait();
         while let Either::Right((Some(incoming), _)) =
             select(&mut stopped, pin!(endpoint.accept())).await
         {
             let peer = incoming.remote_address();
-            handshakes.start(peer, self.clone().greet(incoming)).await;
+            handshakes
+                .start(peer, self.clone().greet(incoming, desk.clone()))
+                .await;
         }
         handshakes.finish().await;
         spawn(refuse_until_idle(endpoint));
     }
 
-    async fn greet(self, incoming: Incoming) -> Result<(), PeerError> {
+    async fn greet(self, incoming: Incoming, desk: Option<Rc<dyn Desk>>) -> Result<(), PeerError> {
         let peer = incoming.remote_address();
         let securing = incoming.accept_with(Arc::new(listening(&self.credentials)));
         let secured = securing.map_err(explain)?.await.map_err(explain)?;
         let halves = secured.accept_bi().await.map_err(explain)?;
         let stream = QuicStream::new(secured, halves);
-        let mut connection = Connection::new(stream, peer, self.server.pool(self.shard));
-        let admitted = self.server.admit(&mut connection).await?;
-        if admitted.shard == self.shard {
-            spawn(self.server.serve(admitted, connection));
-        } else {
-            let port = self.ports[usize::from(admitted.shard.0)];
-            answer(&mut connection, Answer::Redirect { port }).await?;
+        let own = self.server.pool(self.shard.unwrap_or(ShardId(0)));
+        let mut connection = Connection::new(stream, peer, desk.as_deref().map_or(own, Desk::pool));
+        let admitted = self.server.admit(&mut connection, desk.as_deref()).await?;
+        match admitted.shard.filter(|&shard| Some(shard) != self.shard) {
+            None => drop(spawn(self.server.serve(admitted, connection, desk))),
+            Some(shard) => {
+                let port = self.ports[usize::from(shard.0)];
+                answer(&mut connection, Answer::Redirect { port }).await?;
+            }
         }
         Ok(())
     }

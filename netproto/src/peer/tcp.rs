@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use geminga_shard::net::{Listener, Stream};
@@ -10,28 +11,29 @@ use geminga_shard::{ShardId, spawn};
 
 use super::handshake::Answer;
 use super::listen::{Handshakes, answer, cannot_listen};
-use super::{Connection, Listening, PeerError, Refusal, Server};
+use super::{Connection, Desk, Listening, PeerError, Refusal, Server};
 use crate::tls::{self, Channel};
 
 pub(super) fn listen(
     address: SocketAddr,
     server: Arc<Server>,
+    desk: Option<Rc<dyn Desk>>,
     stop: Stop,
 ) -> io::Result<Listening> {
     let listener = Listener::bind(address).map_err(|error| cannot_listen(address, error))?;
     Ok(Listening {
         address: listener.local_addr(),
-        tasks: vec![spawn(accept(listener, server, stop))],
+        tasks: vec![spawn(accept(listener, server, desk, stop))],
     })
 }
 
-async fn accept(listener: Listener, server: Arc<Server>, stop: Stop) {
+async fn accept(listener: Listener, server: Arc<Server>, desk: Option<Rc<dyn Desk>>, stop: Stop) {
     let handshakes = Handshakes::new(stop.clone());
     while let Some(accepted) = listener.accept(&stop).await.transpose() {
         match accepted {
             Ok(stream) => {
                 let peer = stream.peer_addr();
-                let handshake = hand_off(stream, server.clone());
+                let handshake = hand_off(stream, server.clone(), desk.clone());
                 handshakes.start(peer, handshake).await;
             }
             Err(error) => {
@@ -44,9 +46,13 @@ async fn accept(listener: Listener, server: Arc<Server>, stop: Stop) {
     handshakes.finish().await;
 }
 
-async fn hand_off(stream: Stream, server: Arc<Server>) -> Result<(), PeerError> {
+async fn hand_off(
+    stream: Stream,
+    server: Arc<Server>,
+    desk: Option<Rc<dyn Desk>>,
+) -> Result<(), PeerError> {
     let peer = stream.peer_addr();
-    let pool = server.pool(ShardId(0));
+    let pool = desk.as_deref().map_or(server.pool(ShardId(0)), Desk::pool);
     let greeted = async {
         let channel = match server.transport.credentials() {
             None => Channel::Plain(stream.clone()),
@@ -55,7 +61,7 @@ async fn hand_off(stream: Stream, server: Arc<Server>) -> Result<(), PeerError> 
                 .into(),
         };
         let mut connection = Connection::new(channel.clone(), peer, pool);
-        let admitted = server.admit(&mut connection).await?;
+        let admitted = server.admit(&mut connection, desk.as_deref()).await?;
         Ok((channel, admitted, connection.into_leftover()))
     };
     let (channel, admitted, leftover) = match greeted.await {
@@ -69,13 +75,19 @@ async fn hand_off(stream: Stream, server: Arc<Server>) -> Result<(), PeerError> 
         greeted => greeted?,
     };
     drop(stream);
+    let Some(shard) = admitted.shard else {
+        let mut connection = Connection::new(channel, peer, pool);
+        connection.push_leftover(&leftover);
+        spawn(server.clone().serve(admitted, connection, desk.clone()));
+        return Ok(());
+    };
     let channel = channel.into_portable();
     let shards = server.shards.clone();
-    shards.spawn_on(admitted.shard, move || {
-        let pool = server.pool(admitted.shard);
+    shards.spawn_on(shard, move || {
+        let pool = server.pool(shard);
         let mut connection = Connection::new(channel.bind(pool), peer, pool);
         connection.push_leftover(&leftover);
-        server.serve(admitted, connection)
+        server.serve(admitted, connection, None)
     });
     Ok(())
 }

@@ -33,7 +33,7 @@ impl Acceptor for Services {
             (_, Some(bookie)) => service.bookie_shard(bookie.0, self.pools.len()),
             (Service::Bookie { .. }, None) => Err(lacks("bookie")),
             (Service::Broker { .. }, None) => Err(lacks("broker")),
-            (Service::Coord, None) => Err(lacks("coord")),
+            (Service::Coord | Service::Raft, None) => Err(lacks("coord")),
         }
     }
 
@@ -45,7 +45,7 @@ impl Acceptor for Services {
                 let broker = self.broker.clone().expect("only a broker admits it");
                 return broker.serve_peer(connection).boxed_local();
             }
-            Service::Coord => {
+            Service::Coord | Service::Raft => {
                 let (metadata, stop) = (site.metadata.clone(), site.stopped.clone());
                 return served::serve(metadata, connection, stop).boxed_local();
             }
