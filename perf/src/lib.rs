@@ -1,5 +1,5 @@
-//! `geminga perf`: a probe of what a disk can do, load generators for any Pulsar broker and for
-//! our bookies, and the quorum tuner.
+//! `geminga perf`: a probe of what a disk can do, load generators for any Pulsar broker, for our
+//! bookies and for the metadata store, and the quorum tuner.
 
 mod alarm;
 mod disk;
@@ -8,7 +8,9 @@ mod interrupt;
 mod latency;
 mod ledger;
 mod load;
+mod metadata;
 mod quorum;
+mod store;
 mod transactions;
 
 use std::fmt::Display;
@@ -44,6 +46,8 @@ enum Tool {
     Transactions(Box<transactions::Args>),
     /// Write ledgers straight to a cluster's bookies, with no broker, and read them back
     Ledger(Box<ledger::Args>),
+    /// Read and compare-and-swap keys in a cluster's metadata store, and time that
+    Metadata(Box<metadata::Args>),
     /// Measure ensembles and quorums on a running cluster, and recommend one
     Quorum(Box<quorum::Args>),
 }
@@ -51,7 +55,11 @@ enum Tool {
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let start = match args.tool {
-        Tool::Run(_) | Tool::Transactions(_) | Tool::Ledger(_) | Tool::Quorum(_)
+        Tool::Run(_)
+        | Tool::Transactions(_)
+        | Tool::Ledger(_)
+        | Tool::Metadata(_)
+        | Tool::Quorum(_)
             if args.cpus.is_empty() =>
         {
             Shards::start_on_shared_cpus
@@ -77,6 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             transactions::run(*load, &shards).and_then(|it| print(&it, args.json))
         }
         Tool::Ledger(ledger) => ledger::run(*ledger, &shards, args.json),
+        Tool::Metadata(load) => metadata::run(*load, &shards).and_then(|it| print(&it, args.json)),
         Tool::Quorum(quorum) => quorum::run(*quorum, &shards, args.json),
     };
     shards.join();

@@ -1,39 +1,21 @@
 //! The flags of `perf ledger`.
 
 use std::num::{NonZeroU32, NonZeroU64};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use geminga_coord::etcd;
 use geminga_ledger_client::Quorum;
-use geminga_netproto::peer::{Credentials, Quic, Transport};
 
-use crate::{span, span_or_zero};
+use crate::{span, span_or_zero, store};
 
 /// As in `perf run`.
 const IN_FLIGHT_BYTES_DEFAULT: u64 = 16 << 20;
 
 const ENTRY_BYTES_MAX: ByteSize = ByteSize::mib(16);
 
-const PEERS: &str = "For a cluster with certificates between its nodes";
-const ETCD: &str = "For an etcd with TLS or users";
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Encrypted {
-    Quic,
-    Tls,
-}
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// The cluster's metadata store: coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]
-    #[arg(long, value_name = "URL")]
-    pub metadata: String,
-    /// The cluster's name
-    #[arg(long, value_name = "NAME", default_value = "standalone")]
-    pub cluster_name: String,
     /// The bookies that a ledger lies on
     #[arg(long, value_name = "N", default_value = "3")]
     ensemble: u8,
@@ -67,35 +49,8 @@ pub struct Args {
     /// Write nothing, and only delete the ledgers of runs that were killed
     #[arg(long, conflicts_with_all = ["ensemble", "write_quorum", "ack_quorum", "ledgers", "size", "in_flight", "rate", "warm_up", "duration", "entries"])]
     pub clean_up: bool,
-
-    /// The cluster's CA, as a PEM file
-    #[arg(long, value_name = "FILE", help_heading = PEERS, requires_all = ["cert_file", "key_file"])]
-    ca_file: Option<PathBuf>,
-    /// A certificate from that CA, such as a node's
-    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
-    cert_file: Option<PathBuf>,
-    /// Its key
-    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
-    key_file: Option<PathBuf>,
-    /// As the nodes have peer.transport
-    #[arg(long, value_enum, default_value = "quic", help_heading = PEERS, requires = "ca_file")]
-    transport: Encrypted,
-
-    /// As the nodes have etcd.ca_file
-    #[arg(long, value_name = "FILE", help_heading = ETCD)]
-    etcd_ca_file: Option<PathBuf>,
-    /// As the nodes have etcd.cert_file
-    #[arg(long, value_name = "FILE", help_heading = ETCD)]
-    etcd_cert_file: Option<PathBuf>,
-    /// As the nodes have etcd.key_file
-    #[arg(long, value_name = "FILE", help_heading = ETCD)]
-    etcd_key_file: Option<PathBuf>,
-    /// As the nodes have etcd.user
-    #[arg(long, value_name = "NAME", help_heading = ETCD)]
-    etcd_user: Option<String>,
-    /// As the nodes have etcd.password_file
-    #[arg(long, value_name = "FILE", help_heading = ETCD)]
-    etcd_password_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub store: store::Args,
 }
 
 impl Args {
@@ -111,32 +66,6 @@ impl Args {
                  none may be above the one before it or below 1"
             )
         })
-    }
-
-    pub fn transport(&self) -> anyhow::Result<Transport> {
-        let (Some(ca), Some(certificate), Some(key)) =
-            (&self.ca_file, &self.cert_file, &self.key_file)
-        else {
-            return Ok(Transport::Tcp);
-        };
-        let credentials = Credentials::load(ca, certificate, key)?;
-        Ok(match self.transport {
-            Encrypted::Quic => Transport::Quic(Quic {
-                credentials,
-                first_shard_port: None,
-            }),
-            Encrypted::Tls => Transport::Tls(credentials),
-        })
-    }
-
-    pub fn etcd(&self) -> etcd::Config {
-        etcd::Config {
-            ca_file: self.etcd_ca_file.clone(),
-            cert_file: self.etcd_cert_file.clone(),
-            key_file: self.etcd_key_file.clone(),
-            user: self.etcd_user.clone(),
-            password_file: self.etcd_password_file.clone(),
-        }
     }
 
     /// The window of one ledger.

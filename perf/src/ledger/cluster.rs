@@ -1,15 +1,14 @@
 //! Reaching a cluster's bookies as a broker does, without becoming one of its members.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use geminga_bookie::Registration;
-use geminga_coord::etcd::Etcd;
-use geminga_coord::{Metadata, served};
+use geminga_coord::Metadata;
 use geminga_ledger_client::{Config, Ledgers, Quorum, Roster, Status};
 use geminga_netproto::peer::{Dialer, Identity, Transport};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, ShardId, spawn};
 
-use super::Args;
+use crate::store::{self, Store};
 
 /// For each CPU's sockets, and the entries that it is reading back.
 const BUFFER_BYTES: usize = 256 << 20;
@@ -29,41 +28,18 @@ pub fn pool() -> BufferPool {
 }
 
 impl Cluster {
-    /// The calling shard goes on to follow the metadata. Keep the etcd client for as long.
-    pub async fn join(args: &Args) -> Result<(Self, Option<Etcd>)> {
+    /// The calling shard goes on to follow the metadata. Keep the store for as long.
+    pub async fn join(args: &store::Args) -> Result<(Self, Store)> {
         let (transport, forever) = (args.transport()?, Stop::new());
-        let mut identity = Identity {
-            cluster_name: args.cluster_name.clone(),
-            cluster_id: None,
-        };
-        let url = args.metadata.trim().trim_end_matches('/');
-        let (metadata, etcd) = match url.split_once("://") {
-            Some(("coord", address)) if address.contains(':') && !address.contains(',') => {
-                ensure!(
-                    !args.etcd().is_set(),
-                    "the --etcd flags need --metadata etcd://..."
-                );
-                let dialer = Dialer::new(identity.clone(), transport.clone(), pool());
-                let (metadata, driver) = served::connect(dialer, address.into(), forever.clone());
-                spawn(driver);
-                (metadata, None)
-            }
-            Some(("etcd", members)) => {
-                let etcd = Etcd::start(
-                    &members.split(',').map(str::trim).collect::<Vec<_>>(),
-                    &args.etcd(),
-                )?;
-                (etcd.metadata(), Some(etcd))
-            }
-            _ => bail!("--metadata must be coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]"),
-        };
+        let (store, url, mut identity) = (args.connect()?, args.url(), args.identity());
+        let metadata = store.metadata.clone();
         // Asked first, since asking an empty store for the cluster's id would found a cluster.
         let bookies = metadata.list(Registration::PREFIX, None, 1).await?;
         ensure!(
             !bookies.is_empty(),
             "no bookie has joined {url}; start one with `geminga node --roles bookie`"
         );
-        let id = geminga_bookie::cluster_id(&metadata, &args.cluster_name).await?;
+        let id = geminga_bookie::cluster_id(&metadata, &identity.cluster_name).await?;
         identity.cluster_id = Some(id);
 
         let roster = Roster::new(metadata.clone());
@@ -76,7 +52,7 @@ impl Cluster {
             transport,
             forever,
         };
-        Ok((cluster, etcd))
+        Ok((cluster, store))
     }
 
     /// The free bytes of the fullest writable bookie. Too few of those is an error: a ledger would

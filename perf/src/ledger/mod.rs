@@ -46,10 +46,10 @@ struct Run {
 pub fn run(args: Args, shards: &Shards, json: bool) -> Result<()> {
     let (quorum, args) = (args.validate()?, Arc::new(args));
     let joining = args.clone();
-    let (cluster, _etcd, swept) = on_first_shard(shards, async move || {
-        let (cluster, etcd) = Cluster::join(&joining).await?;
+    let (cluster, _store, swept) = on_first_shard(shards, async move || {
+        let (cluster, store) = Cluster::join(&joining.store).await?;
         let deleted_ledgers = scratch::sweep(&cluster.metadata, &cluster.ledgers(quorum)).await?;
-        anyhow::Ok((cluster, etcd, Swept { deleted_ledgers }))
+        anyhow::Ok((cluster, store, Swept { deleted_ledgers }))
     })?;
     if args.clean_up {
         return print(&swept, json);

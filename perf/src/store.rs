@@ -1,0 +1,132 @@
+//! Reaching a cluster's metadata store, for the tools that go round its brokers.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use geminga_coord::etcd::{self, Etcd};
+use geminga_coord::{Metadata, served};
+use geminga_netproto::peer::{Credentials, Dialer, Identity, Quic, Transport};
+use geminga_shard::sync::Stop;
+use geminga_shard::{Budget, BufferPool, spawn};
+
+/// For the connections to the `coord` role, which pace themselves.
+const BUFFER_BYTES: usize = 64 << 20;
+
+const PEERS: &str = "For a cluster with certificates between its nodes";
+const ETCD: &str = "For an etcd with TLS or users";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Encrypted {
+    Quic,
+    Tls,
+}
+
+#[derive(clap::Args)]
+#[group(id = "store")]
+pub struct Args {
+    /// The cluster's metadata store: coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]
+    #[arg(long, value_name = "URL")]
+    metadata: String,
+    /// The cluster's name
+    #[arg(long, value_name = "NAME", default_value = "standalone")]
+    cluster_name: String,
+
+    /// The cluster's CA, as a PEM file
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires_all = ["cert_file", "key_file"])]
+    ca_file: Option<PathBuf>,
+    /// A certificate from that CA, such as a node's
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
+    cert_file: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", help_heading = PEERS, requires = "ca_file")]
+    key_file: Option<PathBuf>,
+    /// As the nodes have peer.transport
+    #[arg(long, value_enum, default_value = "quic", help_heading = PEERS, requires = "ca_file")]
+    transport: Encrypted,
+
+    /// As the nodes have etcd.ca_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_ca_file: Option<PathBuf>,
+    /// As the nodes have etcd.cert_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_cert_file: Option<PathBuf>,
+    /// As the nodes have etcd.key_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_key_file: Option<PathBuf>,
+    /// As the nodes have etcd.user
+    #[arg(long, value_name = "NAME", help_heading = ETCD)]
+    etcd_user: Option<String>,
+    /// As the nodes have etcd.password_file
+    #[arg(long, value_name = "FILE", help_heading = ETCD)]
+    etcd_password_file: Option<PathBuf>,
+}
+
+/// A connection, which lasts until this is dropped.
+pub struct Store {
+    pub metadata: Metadata,
+    _etcd: Option<Etcd>,
+}
+
+impl Args {
+    /// The calling shard goes on to drive the connection.
+    pub fn connect(&self) -> Result<Store> {
+        let (metadata, _etcd) = match self.url().split_once("://") {
+            Some(("coord", address)) if address.contains(':') && !address.contains(',') => {
+                ensure!(
+                    !self.etcd().is_set(),
+                    "the --etcd flags need --metadata etcd://..."
+                );
+                let pool = BufferPool::new(Budget::new(BUFFER_BYTES));
+                let dialer = Dialer::new(self.identity(), self.transport()?, pool);
+                let (metadata, driver) = served::connect(dialer, address.into(), Stop::new());
+                spawn(driver);
+                (metadata, None)
+            }
+            Some(("etcd", members)) => {
+                let members: Vec<_> = members.split(',').map(str::trim).collect();
+                let etcd = Etcd::start(&members, &self.etcd())?;
+                (etcd.metadata(), Some(etcd))
+            }
+            _ => bail!("--metadata must be coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]"),
+        };
+        Ok(Store { metadata, _etcd })
+    }
+
+    pub fn url(&self) -> &str {
+        self.metadata.trim().trim_end_matches('/')
+    }
+
+    /// That of a stranger, who has yet to learn the cluster's id.
+    pub fn identity(&self) -> Identity {
+        Identity {
+            cluster_name: self.cluster_name.clone(),
+            cluster_id: None,
+        }
+    }
+
+    pub fn transport(&self) -> Result<Transport> {
+        let (Some(ca), Some(certificate), Some(key)) =
+            (&self.ca_file, &self.cert_file, &self.key_file)
+        else {
+            return Ok(Transport::Tcp);
+        };
+        let credentials = Credentials::load(ca, certificate, key)?;
+        Ok(match self.transport {
+            Encrypted::Quic => Transport::Quic(Quic {
+                credentials,
+                first_shard_port: None,
+            }),
+            Encrypted::Tls => Transport::Tls(credentials),
+        })
+    }
+
+    fn etcd(&self) -> etcd::Config {
+        etcd::Config {
+            ca_file: self.etcd_ca_file.clone(),
+            cert_file: self.etcd_cert_file.clone(),
+            key_file: self.etcd_key_file.clone(),
+            user: self.etcd_user.clone(),
+            password_file: self.etcd_password_file.clone(),
+        }
+    }
+}
