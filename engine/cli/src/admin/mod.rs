@@ -4,6 +4,7 @@ mod answer;
 mod bookies;
 mod brokers;
 mod clusters;
+mod coord;
 mod input;
 mod ledgers;
 mod level;
@@ -93,6 +94,9 @@ enum Subject {
     /// Decide about a ledger whose bookies are gone
     #[command(subcommand)]
     Ledgers(ledgers::Command),
+    /// Show, add and remove the members that replicate the metadata store
+    #[command(subcommand)]
+    Coord(coord::Command),
 }
 
 pub fn admin(args: AdminArgs) -> Result<()> {
@@ -111,6 +115,7 @@ pub fn admin(args: AdminArgs) -> Result<()> {
         Subject::ResourceGroups(command) => resource_groups::run(node, command),
         Subject::Bookies(command) => bookies::run(node, command),
         Subject::Ledgers(command) => ledgers::run(node, command),
+        Subject::Coord(command) => coord::run(node, command),
     };
     answer?.print(args.json)
 }
