@@ -2,6 +2,7 @@
 
 mod bookies;
 mod brokers;
+mod coord;
 mod joining;
 pub mod nodes;
 mod repair;

@@ -1,7 +1,7 @@
 //! A cluster to test. Each node has a loopback address of its own and the same ports as the others,
 //! as on separate machines, and keeps them across restarts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::path::PathBuf;
@@ -19,6 +19,9 @@ const PORT: u16 = 16650;
 const HTTP_PORT: u16 = 18080;
 const PEER_PORT: u16 = 13181;
 
+/// The three commands of `docs/cluster.md`.
+pub const ALL_IN_ONE: [&str; 3] = ["broker,bookie,coord"; 3];
+
 /// Small files, and ledgers that a second of traffic rolls over several times.
 const SETTINGS: [&str; 3] = [
     "storage.segment_bytes=1MiB",
@@ -29,19 +32,25 @@ const SETTINGS: [&str; 3] = [
 pub struct Cluster {
     pub nodes: Vec<Node>,
     network: [u8; 2],
+    /// What every node has after `--metadata`.
+    pub metadata: String,
     flags: Vec<String>,
     pub dir: TempDir,
 }
 
 impl Cluster {
-    /// A stopped node for each of `roles`. The first keeps the metadata.
+    /// A stopped node for each of `roles`. Those with the coord role are the group's first members.
     pub fn plan(roles: &[&str], flags: &[&str]) -> Self {
         // Apart from the other tests of this run, and very likely from those of any other.
         static PLANNED: AtomicU8 = AtomicU8::new(0);
         let run = (std::process::id() % 200 + 2) as u8;
+        let network = [run, PLANNED.fetch_add(1, Ordering::Relaxed)];
+        let members = (0..roles.len()).filter(|&it| roles[it].contains("coord"));
+        let members = members.map(|index| format!("{}:{PEER_PORT}", host(network, index)));
         let mut cluster = Self {
             nodes: Vec::new(),
-            network: [run, PLANNED.fetch_add(1, Ordering::Relaxed)],
+            network,
+            metadata: format!("coord://{}", Vec::from_iter(members).join(",")),
             flags: flags.iter().map(|&flag| flag.to_owned()).collect(),
             dir: scratch(),
         };
@@ -81,12 +90,12 @@ impl Cluster {
 
     /// A further node, which is not started.
     pub fn add(&mut self, roles: &str) -> &mut Node {
-        let (index, [a, b]) = (self.nodes.len(), self.network);
-        let host = Ipv4Addr::new(127, a, b, index as u8 + 1);
+        let index = self.nodes.len();
+        let host = host(self.network, index);
         // Shard counts differ, so that a ledger's slot falls on different shards.
-        let (shards, metadata) = (1 + index % 2, format!("127.{a}.{b}.1:{PEER_PORT}"));
+        let (shards, metadata) = (1 + index % 2, &self.metadata);
         let flags = format!(
-            "--roles {roles} --metadata coord://{metadata} --cluster-name test --bind {host} \
+            "--roles {roles} --metadata {metadata} --cluster-name test --bind {host} \
              --port {PORT} --http-port {HTTP_PORT} --peer-port {PEER_PORT} --shards {shards} \
              --set {}",
             SETTINGS.join(" --set ")
@@ -131,10 +140,50 @@ impl Cluster {
         )
     }
 
+    /// Waits until every node that runs says that the coord role's group is just `members`, all
+    /// voting and with one leader, and returns that one.
+    #[track_caller]
+    pub fn await_whole_group(&self, members: &[usize]) -> usize {
+        let mut expected = Vec::from_iter(members.iter().map(|&it| self[it].peer_address()));
+        expected.sort();
+        eventually(|| {
+            let mut leaders = BTreeSet::new();
+            for node in self.nodes.iter().filter(|node| node.server.is_some()) {
+                let group = node.group()?;
+                let rows = group["members"].as_array().unwrap().iter();
+                let listed = rows.filter(|it| it["member"] == true);
+                let listed = listed.map(|it| it["address"].as_str().unwrap());
+                if group["healthy"] != true || !listed.eq(expected.iter().map(String::as_str)) {
+                    return Err(format!("{} sees {group}", node.host));
+                }
+                leaders.insert(self.node_at(group["leaderAddress"].as_str().unwrap()));
+            }
+            match Vec::from_iter(leaders)[..] {
+                [leader] => Ok(leader),
+                ref several => Err(format!("the leaders are {several:?}")),
+            }
+        })
+    }
+
+    /// Waits until the coord role's group has a leader.
+    #[track_caller]
+    pub fn leader(&self) -> usize {
+        let asked = self.nodes.iter().find(|node| node.server.is_some());
+        eventually(|| {
+            let group = asked.expect("a node runs").group()?;
+            let address = group["leaderAddress"].as_str().ok_or(group.to_string())?;
+            Ok(self.node_at(address))
+        })
+    }
+
     pub fn stop_all(&mut self) {
         let running = self.nodes.iter_mut().filter(|node| node.server.is_some());
         running.rev().for_each(Node::stop);
     }
+}
+
+fn host([a, b]: [u8; 2], index: usize) -> Ipv4Addr {
+    Ipv4Addr::new(127, a, b, index as u8 + 1)
 }
 
 impl Index<usize> for Cluster {
@@ -261,6 +310,16 @@ impl Node {
 
     pub fn bookies(&self) -> Value {
         self.server().get_json("/geminga/v1/bookies")
+    }
+
+    /// What it says of the coord role's group, ready or not.
+    pub fn group(&self) -> Result<Value, String> {
+        let url = format!("http://{}:{HTTP_PORT}/geminga/v1/coord", self.host);
+        let answer = request("GET", &url, "").map_err(|error| error.to_string())?;
+        match answer.status().is_success() {
+            true => Ok(serde_json::from_str(answer.body()).unwrap()),
+            false => Err(answer.into_body()),
+        }
     }
 
     /// The entries of each ledger on the disk of a stopped bookie.

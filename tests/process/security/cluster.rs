@@ -5,17 +5,22 @@ use crate::cluster::nodes::{Cluster, Node};
 use crate::support::certificates::Authority;
 use crate::support::{Process, eventually, geminga};
 
-fn start() -> Cluster {
+fn plan() -> Cluster {
     let settings = "peer.transport=tls peer.ca_file=nodes.pem peer.cert_file=node.pem \
         peer.key_file=node.key auth.token_secret_file=secret auth.superuser_roles=root";
     let flags = Vec::from_iter(settings.split(' ').flat_map(|it| ["--set", it]));
     let mut cluster = Cluster::plan(&["coord,bookie", "broker,bookie", "broker,bookie"], &flags);
     let authority = Authority::new("nodes");
-    for node in &mut cluster.nodes {
+    for node in &cluster.nodes {
         node.certify(&authority);
         std::fs::write(node.dir.join("secret"), SECRET).unwrap();
-        node.spawn();
     }
+    cluster
+}
+
+fn start() -> Cluster {
+    let mut cluster = plan();
+    cluster.nodes.iter_mut().for_each(Node::spawn);
     cluster.nodes.iter_mut().for_each(Node::wait_ready);
     cluster
 }
@@ -28,16 +33,20 @@ fn admin(node: &Node, role: &str, words: &str) -> Result<String, String> {
 }
 
 #[test]
-fn only_superusers_see_and_change_bookies_and_ledgers_on_any_node() {
+fn only_superusers_see_and_change_bookies_ledgers_and_members_on_any_node() {
     let cluster = start();
     let bookie = cluster[0].peer_address();
     for node in [&cluster[0], &cluster[1]] {
         admin(node, "root", "bookies list").unwrap();
+        admin(node, "root", "coord status").unwrap();
         for words in [
             "bookies list".into(),
             format!("bookies read-only {bookie}"),
             format!("bookies decommission {bookie}"),
             "ledgers force-close 7".into(),
+            "coord status".into(),
+            format!("coord add {bookie}"),
+            format!("coord remove {bookie}"),
         ] {
             let refusal = admin(node, "owner", &words).unwrap_err();
             assert!(refusal.contains("not a superuser"), "{words}: {refusal}");
@@ -47,6 +56,20 @@ fn only_superusers_see_and_change_bookies_and_ledgers_on_any_node() {
             401
         );
     }
+}
+
+#[test]
+fn a_node_that_waits_for_its_store_tells_only_superusers_why() {
+    let mut cluster = plan();
+    cluster[1].spawn();
+    eventually(|| match admin(&cluster[1], "root", "coord status") {
+        Err(reason) if reason.contains("No node with the coord role answers") => Ok(()),
+        other => Err(format!("{other:?}")),
+    });
+    let refusal = admin(&cluster[1], "owner", "coord status").unwrap_err();
+    assert!(refusal.contains("not a superuser"), "{refusal}");
+    let status = |path| cluster[1].server().http("GET", path, "").0;
+    assert_eq!(["/geminga/v1/coord", "/metrics"].map(status), [401, 503]);
 }
 
 #[test]

@@ -39,6 +39,7 @@ const RULES: &[(&str, Roles, &str)] = &[
     ("/geminga/v1", ROOT, "/shards"),
     // A standalone server refuses these. A cluster's test tries them.
     ("/geminga/v1/bookies", ROOT, ". /{bookie}/read-only /{bookie}/decommission"),
+    ("/geminga/v1/coord", ROOT, ". /members/{member}"),
     ("/geminga/v1/ledgers/{ledger}", ROOT, ". /force-close"),
     ("/geminga/v1/policies/{tenant}", ADMINS, ". /{namespace} /{namespace}/{domain}/{topic}"),
     ("/admin/v2/tenants", ROOT, ". /{tenant}"),
