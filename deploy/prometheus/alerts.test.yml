@@ -37,6 +37,46 @@ tests:
               summary: "Ledgers of sick that lack a copy: 7"
               description: Bring the missing bookie back, or add one for repair to copy to.
 
+  - name: the coord role's group
+    interval: 1m
+    input_series:
+      - {series: 'geminga_metadata_leases_lost_total{instance="sick"}', values: 0x20 1x10}
+      - {series: 'geminga_metadata_leases_lost_total{instance="well"}', values: 0x10 1x20}
+      - {series: 'geminga_coord_voters{cluster="sick", instance="a"}', values: 2x30}
+      - {series: 'geminga_coord_voters{cluster="sick", instance="b"}', values: 2x30}
+      - {series: 'geminga_coord_is_voter{cluster="sick", instance="a"}', values: 1x30}
+      - {series: 'geminga_coord_is_voter{cluster="sick", instance="b"}', values: 0x30}
+      - {series: 'geminga_coord_has_leader{cluster="sick", instance="a"}', values: 1x30}
+      - {series: 'geminga_coord_has_leader{cluster="sick", instance="b"}', values: 1x30}
+      - {series: 'geminga_coord_voters{cluster="well", instance="a"}', values: 2x30}
+      - {series: 'geminga_coord_voters{cluster="well", instance="b"}', values: 2x30}
+      - {series: 'geminga_coord_voters{cluster="well", instance="removed"}', values: 3x30}
+      - {series: 'geminga_coord_is_voter{cluster="well", instance="a"}', values: 1x30}
+      - {series: 'geminga_coord_is_voter{cluster="well", instance="b"}', values: 1x30}
+      - {series: 'geminga_coord_is_voter{cluster="well", instance="removed"}', values: 1x30}
+      - {series: 'geminga_coord_has_leader{cluster="well", instance="a"}', values: 1x30}
+      - {series: 'geminga_coord_has_leader{cluster="well", instance="b"}', values: 1x23 0 0 1x5}
+      - {series: 'geminga_coord_has_leader{cluster="well", instance="removed"}', values: 0x30}
+      - {series: 'geminga_coord_member_lag_entries{cluster="sick", address="b"}', values: 1001x30}
+      - {series: 'geminga_coord_member_lag_entries{cluster="well", address="b"}', values: 0x19 9000x10}
+      - {series: 'geminga_coord_leader_changes_total{cluster="sick"}', values: 1x14 2+1x15}
+      - {series: 'geminga_coord_leader_changes_total{cluster="well"}', values: 1x14 2+1x4 6x10}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="sick", le="0.262144"}', values: 0+95x30}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="sick", le="0.524288"}', values: 0+100x30}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="sick", le="+Inf"}', values: 0+100x30}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="well", le="0.131072"}', values: 0+995x30}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="well", le="0.524288"}', values: 0+1000x30}
+      - {series: 'geminga_coord_commit_seconds_bucket{instance="well", le="+Inf"}', values: 0+1000x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="GemingaLeaseLost", instance="sick"}', value: 1}
+          - {labels: '{alertname="GemingaCoordVoterMissing", cluster="sick"}', value: 1}
+          - {labels: '{alertname="GemingaCoordMemberLagging", cluster="sick"}', value: 1}
+          - {labels: '{alertname="GemingaCoordLeaderUnstable", cluster="sick"}', value: 1}
+          - {labels: '{alertname="GemingaCoordCommitSlow", instance="sick"}', value: 1}
+
   - name: full and slow disks
     interval: 1m
     input_series:

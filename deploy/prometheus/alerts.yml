@@ -17,7 +17,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot read the metadata store"
-          description: No topic can load and no ledger can open. Check etcd or the coord node.
+          description: No topic can load and no ledger can open. Run `geminga admin coord status`, or check etcd or ZooKeeper.
+
+      - alert: GemingaLeaseLost
+        expr: increase(geminga_metadata_leases_lost_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} was taken for dead while it ran"
+          description: It was paused or cut off for longer than cluster.lease_seconds, and its topics may have moved.
 
       - alert: GemingaBookieDown
         expr: max by (cluster, state) (geminga_bookies{state=~"down|limbo"}) > 0
@@ -35,6 +42,43 @@ groups:
         annotations:
           summary: "Ledgers of {{ $labels.cluster }} that lack a copy: {{ $value }}"
           description: Bring the missing bookie back, or add one for repair to copy to.
+
+  # Every node with the coord role must be scraped, or it counts as missing.
+  - name: geminga-coord
+    rules:
+      - alert: GemingaCoordVoterMissing
+        expr: |
+          max by (cluster) (geminga_coord_voters * geminga_coord_has_leader)
+            - sum by (cluster) (geminga_coord_is_voter * geminga_coord_has_leader) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Voters that the metadata store of {{ $labels.cluster }} lacks: {{ $value }}"
+          description: "`geminga admin coord status` names them, and says how many more may fail."
+
+      - alert: GemingaCoordMemberLagging
+        expr: max by (cluster, address) (geminga_coord_member_lag_entries) > 1000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} is {{ $value }} changes of metadata behind"
+          description: It is down, or its disk or its network cannot keep up.
+
+      # A rolling restart of five members moves the leader up to five times.
+      - alert: GemingaCoordLeaderUnstable
+        expr: max by (cluster) (increase(geminga_coord_leader_changes_total[15m])) > 6
+        labels: {severity: warning}
+        annotations:
+          summary: "The metadata store of {{ $labels.cluster }} keeps changing its leader"
+          description: Look for a member that is starved of processor time, has a slow disk, or loses packets.
+
+      - alert: GemingaCoordCommitSlow
+        expr: histogram_quantile(0.99, rate(geminga_coord_commit_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Changes of metadata on {{ $labels.instance }} take {{ $value | humanizeDuration }} at p99"
+          description: Topics load and ledgers roll over slowly. Put the members' --data-dir on a quicker or quieter device.
 
   - name: geminga-storage
     rules:

@@ -20,7 +20,12 @@ PULSAR_SIZES = re.compile(rb"pulsar_entry_size_le_\d+_[km]b\b")
 COMPLAINT = b" metric names should not contain abbreviated units"
 
 SELECTOR = re.compile(r"\b(?:up|(?:geminga|pulsar|bookie|bookkeeper|process)_\w+)\b(?:\{[^}]*\})?")
-AFTER_A_KILL = {"GemingaNodeDown", "GemingaBookieDown", "GemingaLedgersUnderReplicated"}
+AFTER_A_KILL = {
+    "GemingaNodeDown",
+    "GemingaBookieDown",
+    "GemingaLedgersUnderReplicated",
+    "GemingaCoordVoterMissing",
+}
 
 
 def promtool(*words: object, text: bytes = b"") -> tuple[int, bytes]:
