@@ -9,7 +9,7 @@ fn plan() -> Cluster {
     let settings = "peer.transport=tls peer.ca_file=nodes.pem peer.cert_file=node.pem \
         peer.key_file=node.key auth.token_secret_file=secret auth.superuser_roles=root";
     let flags = Vec::from_iter(settings.split(' ').flat_map(|it| ["--set", it]));
-    let mut cluster = Cluster::plan(&["coord,bookie", "broker,bookie", "broker,bookie"], &flags);
+    let cluster = Cluster::plan(&["coord,bookie", "broker,bookie", "broker,bookie"], &flags);
     let authority = Authority::new("nodes");
     for node in &cluster.nodes {
         node.certify(&authority);
