@@ -37,8 +37,9 @@ struct Term {
     keys: BTreeSet<String>,
 }
 
+/// The leases that exist, each with its keys and the end of its time.
 #[derive(Default)]
-pub(crate) struct Leases {
+pub struct Leases {
     terms: BTreeMap<LeaseId, Term>,
     by_key: BTreeMap<String, LeaseId>,
 }

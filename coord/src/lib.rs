@@ -18,6 +18,7 @@ pub mod served;
 mod session;
 mod shared;
 pub mod simulated;
+mod simulated_file;
 mod txn;
 mod watch;
 
@@ -26,5 +27,6 @@ pub use metadata::{Answer, Metadata, MetadataError, Outcome, Revision, Store, Ve
 pub use mirror::Mirror;
 pub use record::RecordError;
 pub use session::Session;
-pub use txn::{TXN_BYTES_MAX, TXN_OPERATIONS_MAX, Txn};
+pub use simulated_file::{FileFault, SimulatedFile};
+pub use txn::{TXN_BYTES_MAX, TXN_OPERATIONS_MAX, Txn, Write as TxnWrite};
 pub use watch::Watch;

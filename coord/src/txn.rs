@@ -25,11 +25,11 @@ pub struct Txn {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Write {
-    pub(crate) key: String,
+pub struct Write {
+    pub key: String,
     /// `None` deletes the key.
-    pub(crate) value: Option<Bytes>,
-    pub(crate) lease: Option<LeaseId>,
+    pub value: Option<Bytes>,
+    pub lease: Option<LeaseId>,
 }
 
 impl Txn {
@@ -84,6 +84,11 @@ impl Txn {
             conditions: self.conditions.clone(),
             writes: Vec::new(),
         }
+    }
+
+    /// The conditions and the writes, for a back end outside this crate.
+    pub fn parts(&self) -> (&[(String, Option<Revision>)], &[Write]) {
+        (&self.conditions, &self.writes)
     }
 
     pub(crate) fn leases(&self) -> impl Iterator<Item = LeaseId> {

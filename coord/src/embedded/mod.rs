@@ -7,6 +7,8 @@
 //! time again and some grace. With no lease the thread wakes only for requests.
 
 mod database;
+pub mod file;
+pub mod tables;
 mod worker;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +23,7 @@ use geminga_shard::mailbox::{self, Sender};
 use geminga_shard::sync::Stop;
 
 use self::database::{Change, Database};
+pub use self::file::{OpenError, is_replicated};
 use self::worker::Worker;
 use crate::{
     Answer, Lease, LeaseId, Metadata, MetadataError, Outcome, Revision, Store, Txn, Versioned,
@@ -30,13 +33,6 @@ use crate::{
 /// Requests that may wait for the thread, and so also the most that share a sync. Further callers
 /// wait their turn.
 const QUEUE_MAX: usize = 1024;
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot open the metadata store {}: {reason}", path.display())]
-pub struct OpenError {
-    path: PathBuf,
-    reason: String,
-}
 
 type Reply<T> = oneshot::Sender<Result<T, MetadataError>>;
 
@@ -92,10 +88,7 @@ impl Embedded {
         let path = path.as_ref();
         Database::open(path)
             .and_then(|database| Self::start(database, path.to_owned()))
-            .map_err(|reason| OpenError {
-                path: path.to_owned(),
-                reason,
-            })
+            .map_err(|reason| OpenError::new(path, reason))
     }
 
     fn start(database: Database, path: PathBuf) -> Result<Self, String> {

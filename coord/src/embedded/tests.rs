@@ -51,7 +51,10 @@ fn watched() -> (Embedded, Arc<Syncs>) {
     let syncs = Arc::new(Syncs::default());
     let disk = Disk(InMemoryBackend::new(), syncs.clone());
     let database = redb::Builder::new().create_with_backend(disk).unwrap();
-    let database = Database::initialise(database).unwrap();
+    file::Kind::Standalone
+        .initialise(&database, &|_| Ok(()))
+        .unwrap();
+    let database = Database::new(database).unwrap();
     (
         Embedded::start(database, "watched.redb".into()).unwrap(),
         syncs,
@@ -197,8 +200,8 @@ fn a_newer_damaged_or_emptied_file_is_refused_by_name() {
     Embedded::open(&path).unwrap().close();
     let database = redb::Database::open(&path).unwrap();
     let write = database.begin_write().unwrap();
-    let mut facts = write.open_table(database::FACTS).unwrap();
-    facts.insert(database::FORMAT, 2).unwrap();
+    let mut facts = write.open_table(file::FACTS).unwrap();
+    facts.insert("format", 2).unwrap();
     drop(facts);
     write.commit().unwrap();
     drop(database);
