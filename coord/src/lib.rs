@@ -2,17 +2,20 @@
 //! watches.
 //!
 //! Callers use [`Metadata`] and assume nothing beyond it. [`embedded`] keeps the keys in a local
-//! file, which [`served`] offers to other nodes; [`etcd`] keeps them in an etcd cluster; and
-//! [`simulated`] keeps them in memory and injects the faults of a remote store.
+//! file, which [`served`] offers to other nodes; [`etcd`] keeps them in an etcd cluster, and
+//! [`zookeeper`] in an ensemble; and [`simulated`] keeps them in memory and injects
+//! the faults of a remote store.
 //!
 //! Membership is built from two halves: a process announces itself through its [`Session`], and
 //! learns of the others through a [`Mirror`].
 
+mod client_thread;
 pub mod embedded;
 pub mod etcd;
 mod lease;
 mod metadata;
 mod mirror;
+mod password;
 pub mod record;
 pub mod served;
 mod session;
@@ -21,6 +24,7 @@ pub mod simulated;
 mod simulated_file;
 mod txn;
 mod watch;
+pub mod zookeeper;
 
 pub use lease::{Lease, LeaseId};
 pub use metadata::{Answer, Metadata, MetadataError, Outcome, Revision, Store, Versioned};

@@ -7,6 +7,7 @@ use geminga_netproto::tls::{ClientFiles, Connector, FileError, pem};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use super::{StartError, wire};
+use crate::password;
 
 /// The `[etcd]` table of the configuration.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
@@ -69,18 +70,9 @@ impl Config {
         let (Some(user), Some(path)) = (&self.user, &self.password_file) else {
             return Ok(None);
         };
-        let unfit = |why: String| FileError::new(path, "etcd.password_file", why);
-        let text = std::fs::read_to_string(path).map_err(|error| unfit(error.to_string()))?;
-        // Spaces may be part of it.
-        let password = text
-            .trim_start_matches('\u{feff}')
-            .trim_matches(['\r', '\n']);
-        if password.is_empty() || password.contains(['\r', '\n', '\0']) {
-            return Err(unfit("it must hold one line of UTF-8 text".into()));
-        }
         Ok(Some(wire::Login {
             user: user.clone(),
-            password: password.into(),
+            password: password::read(path, "etcd.password_file")?,
         }))
     }
 }

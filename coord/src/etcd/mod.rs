@@ -16,19 +16,18 @@ mod wire {
 }
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
-use geminga_shard::sync::Stop;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 pub use self::access::Config;
 use self::member::Member;
 use self::members::Members;
+use crate::client_thread::ClientThread;
 use crate::metadata::REMOTE_TIME_OUT;
 use crate::{
     Answer, Lease, LeaseId, Metadata, MetadataError, Outcome, Store, Txn, Versioned, Watch,
@@ -40,8 +39,7 @@ const REQUESTS_MAX: usize = 512;
 /// Owns the client's thread. After it is dropped, requests get [`MetadataError::Closed`].
 pub struct Etcd {
     metadata: Metadata,
-    stop: Stop,
-    thread: Option<JoinHandle<()>>,
+    _thread: ClientThread,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,40 +60,22 @@ impl Etcd {
     /// Each of `addresses` is the `HOST:PORT` of a member of one cluster. None need be up yet.
     pub fn start(addresses: &[impl AsRef<str>], config: &Config) -> Result<Self, StartError> {
         let members = Arc::new(Members::new(addresses, config)?);
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let thread = ClientThread::start("etcd")?;
+        let runtime = thread.runtime();
         runtime.spawn(quota::warn_when_near(members.clone()));
         let metadata = Metadata::new(Arc::new(Client {
-            runtime: runtime.handle().clone(),
+            runtime,
             members,
             turns: Semaphore::new(REQUESTS_MAX),
         }));
-        let stop = Stop::new();
-        let stopped = stop.wait();
-        let thread = std::thread::Builder::new()
-            .name("etcd".to_owned())
-            .spawn(move || {
-                runtime.block_on(stopped);
-                // A name lookup that hangs must not hold up the exit.
-                runtime.shutdown_background();
-            })?;
         Ok(Self {
             metadata,
-            stop,
-            thread: Some(thread),
+            _thread: thread,
         })
     }
 
     pub fn metadata(&self) -> Metadata {
         self.metadata.clone()
-    }
-}
-
-impl Drop for Etcd {
-    fn drop(&mut self) {
-        self.stop.stop();
-        if let Some(Err(_)) = self.thread.take().map(JoinHandle::join) {
-            tracing::error!("the etcd client's thread panicked");
-        }
     }
 }
 
