@@ -27,7 +27,9 @@ impl Config {
     /// The message starts with the name of the field.
     pub fn validate(&self) -> Result<(), &'static str> {
         match (&self.user, &self.password_file) {
-            (Some(_), None) | (None, Some(_)) => Err("user and zookeeper.password_file go together"),
+            (Some(_), None) | (None, Some(_)) => {
+                Err("user and zookeeper.password_file go together")
+            }
             (Some(user), _) if user.is_empty() || user.contains(':') => {
                 Err("user must be a name without a colon")
             }

@@ -109,8 +109,12 @@ impl<'a> Commit<'a> {
         let leases = Vec::from_iter(leases);
         let (mut has_caught_up, mut refusal) = (false, String::new());
         for _ in 0..ATTEMPTS_MAX {
-            let (stored, leaves, alive) =
-                try_join3(read::stored(zk, &keys), index.leaves(&keys), zk.read(&leases)).await?;
+            let (stored, leaves, alive) = try_join3(
+                read::stored(zk, &keys),
+                index.leaves(&keys),
+                zk.read(&leases),
+            )
+            .await?;
             if !self.holds(&keys, &stored) || alive.iter().any(Option::is_none) {
                 // A lagging read costs an accepted transaction only a retry, but proves no refusal.
                 if has_caught_up {
@@ -124,7 +128,12 @@ impl<'a> Commit<'a> {
             let mut plan = Plan::default();
             for ((key, intent), old) in self.intents.iter().zip(&stored) {
                 let leaf = leaves.iter().find(|leaf| leaf.record.covers(key));
-                plan.add(key, intent, old.as_ref(), leaf.expect("a leaf covers each key"));
+                plan.add(
+                    key,
+                    intent,
+                    old.as_ref(),
+                    leaf.expect("a leaf covers each key"),
+                );
             }
             if !plan.crowded.is_empty() {
                 for key in plan.crowded.values() {
@@ -240,7 +249,8 @@ impl<'a> Plan<'a> {
     fn enter(&mut self, key: &'a str, new: &ValueRecord, leaf: &Page) {
         self.change_entries(key, leaf, leaf.has_room(key));
         let create = |path| Operation::Create(path, Bytes::new());
-        self.operations.extend(tag_paths(key, new, leaf).map(create));
+        self.operations
+            .extend(tag_paths(key, new, leaf).map(create));
         if new.parts > 0 {
             self.operations.push(parts::adopt(new.tag));
         }
@@ -249,7 +259,8 @@ impl<'a> Plan<'a> {
     fn leave(&mut self, key: &'a str, old: &ValueRecord, leaf: &Page) {
         self.change_entries(key, leaf, !leaf.record.splitting);
         let delete = |path| Operation::Delete(path, ANY);
-        self.operations.extend(tag_paths(key, old, leaf).map(delete));
+        self.operations
+            .extend(tag_paths(key, old, leaf).map(delete));
         self.operations.extend(parts::delete(old.tag, old.parts));
     }
 

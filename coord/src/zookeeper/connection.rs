@@ -156,7 +156,9 @@ impl Connection {
     ) -> Result<Written> {
         let each = OVERHEAD_BYTES + self.client.path().len();
         let sizes = operations.iter().map(Operation::path_and_data);
-        let bytes: usize = sizes.map(|(path, data)| each + path.len() + data.len()).sum();
+        let bytes: usize = sizes
+            .map(|(path, data)| each + path.len() + data.len())
+            .sum();
         if bytes > REQUEST_BYTES_MAX {
             return Err(MetadataError::Invalid(format!(
                 "its keys take {bytes} bytes in a request to ZooKeeper, where \
@@ -190,7 +192,8 @@ impl Connection {
             }
             Err(MultiWriteError::OperationFailed {
                 index,
-                source: why @ (Error::NoNode | Error::NodeExists | Error::BadVersion | Error::NotEmpty),
+                source:
+                    why @ (Error::NoNode | Error::NodeExists | Error::BadVersion | Error::NotEmpty),
             }) => {
                 let path = operations.get(index).map(|it| it.path_and_data().0);
                 let (root, path) = (self.client.path(), path.unwrap_or_default());

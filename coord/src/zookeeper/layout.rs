@@ -246,9 +246,15 @@ mod tests {
     fn the_stored_names_are_fixed() {
         let tag = Id(0x1234);
         for (path, stored) in [
-            (value_path("/topics/t/n/é|"), "/keys/|topics|/30/|topics|t|n|ǃƩż"),
+            (
+                value_path("/topics/t/n/é|"),
+                "/keys/|topics|/30/|topics|t|n|ǃƩż",
+            ),
             (value_path("/cluster"), "/keys/-/79/|cluster"),
-            (entry_path(Id(1), ".a@.", tag), "/index/0000000000000001/Įa@.@0000000000001234"),
+            (
+                entry_path(Id(1), ".a@.", tag),
+                "/index/0000000000000001/Įa@.@0000000000001234",
+            ),
             (part_path(tag, 1), "/parts/34/0000000000001234/1"),
             (staged_path(tag), "/staged/0000000000001234"),
             (lease_path(LeaseId(171)), "/leases/00000000000000ab"),

@@ -5,9 +5,9 @@
 
 use bytes::Bytes;
 
+use super::Result;
 use super::connection::{ANY, Connection, Operation};
 use super::layout::{self, Id, STAGED};
-use super::Result;
 use crate::{MetadataError, TXN_BYTES_MAX};
 
 const PART_BYTES: usize = 512 << 10;

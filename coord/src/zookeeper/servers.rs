@@ -57,7 +57,11 @@ impl Servers {
     }
 
     pub(super) async fn keyspace(&self) -> Result<Arc<Keyspace>> {
-        let nobody = |_| Err(MetadataError::Unavailable(self.complaints.read(Clone::clone)));
+        let nobody = |_| {
+            Err(MetadataError::Unavailable(
+                self.complaints.read(Clone::clone),
+            ))
+        };
         let chosen = timeout(REMOTE_TIME_OUT, self.choose()).await;
         chosen.unwrap_or_else(nobody)
     }
@@ -123,7 +127,15 @@ mod tests {
     #[test]
     fn an_address_is_one_host_and_its_port() {
         assert!(["zk1:2181", "[::1]:2181"].into_iter().all(is_address));
-        for address in ["zk1", ":1", "a:0", "a:1,b:1", "a:1/b", "tcp://a:1", "me@a:1"] {
+        for address in [
+            "zk1",
+            ":1",
+            "a:0",
+            "a:1,b:1",
+            "a:1/b",
+            "tcp://a:1",
+            "me@a:1",
+        ] {
             assert!(!is_address(address), "{address}");
         }
     }

@@ -3,6 +3,7 @@
 mod etcd;
 mod membership;
 mod served;
+mod zookeeper;
 
 use std::time::Duration;
 

@@ -93,7 +93,8 @@ impl Listing {
 pub(super) fn plant(top: Id) -> Vec<Operation> {
     let pages = [top, Id::draw(), Id::draw()];
     let page = |id| Operation::Create(layout::page_path(id), PageRecord::default().encode());
-    let entry = |pair: &[Id]| Operation::Create(layout::entry_path(pair[0], "", pair[1]), Bytes::new());
+    let entry =
+        |pair: &[Id]| Operation::Create(layout::entry_path(pair[0], "", pair[1]), Bytes::new());
     let entries = pages.windows(2).map(entry);
     pages.into_iter().map(page).chain(entries).collect()
 }
@@ -183,7 +184,10 @@ impl Index {
         }
         let range = &middle.page.record;
         let from_low = routes.range(range.low.clone()..).map(|(low, _)| low);
-        let old: Vec<_> = from_low.take_while(|low| range.covers(low)).cloned().collect();
+        let old: Vec<_> = from_low
+            .take_while(|low| range.covers(low))
+            .cloned()
+            .collect();
         for low in old {
             routes.remove(&low);
         }

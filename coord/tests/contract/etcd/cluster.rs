@@ -130,7 +130,29 @@ impl Drop for Cluster {
 /// Requests always pass. Its threads end with the test program.
 pub struct Relay {
     pub address: String,
-    held: Arc<(Mutex<bool>, Condvar)>,
+    gate: Arc<Gate>,
+}
+
+#[derive(Default)]
+struct Gate {
+    held: Mutex<bool>,
+    changed: Condvar,
+    /// The next request with these bytes begins to hold the answers.
+    trigger: Mutex<Option<&'static [u8]>>,
+}
+
+impl Gate {
+    fn see_request(&self, bytes: &[u8]) {
+        let seen = |text: &mut &[u8]| bytes.windows(text.len()).any(|it| it == *text);
+        if self.trigger.lock().unwrap().take_if(seen).is_some() {
+            *self.held.lock().unwrap() = true;
+        }
+    }
+
+    fn pass_answer(&self) {
+        let held = self.held.lock().unwrap();
+        drop(self.changed.wait_while(held, |held| *held));
+    }
 }
 
 impl Relay {
@@ -138,38 +160,38 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let relay = Self {
             address: listener.local_addr().unwrap().to_string(),
-            held: Arc::default(),
+            gate: Arc::default(),
         };
-        let (member, held) = (member.to_owned(), relay.held.clone());
+        let (member, gate) = (member.to_owned(), relay.gate.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(&member) else {
                     continue;
                 };
                 let back = (server.try_clone().unwrap(), client.try_clone().unwrap());
-                let held = held.clone();
-                thread::spawn(move || copy(client, server, &Default::default()));
-                thread::spawn(move || copy(back.0, back.1, &held));
+                let (there, here) = (gate.clone(), gate.clone());
+                thread::spawn(move || copy(client, server, |bytes| there.see_request(bytes)));
+                thread::spawn(move || copy(back.0, back.1, |_| here.pass_answer()));
             }
         });
         relay
     }
 
     pub fn hold_answers(&self, held: bool) {
-        *self.held.0.lock().unwrap() = held;
-        self.held.1.notify_all();
+        *self.gate.held.lock().unwrap() = held;
+        self.gate.changed.notify_all();
+    }
+
+    pub fn hold_answers_after(&self, request: &'static [u8]) {
+        *self.gate.trigger.lock().unwrap() = Some(request);
     }
 }
 
-fn copy(
-    mut from: TcpStream,
-    mut to: TcpStream,
-    (held, changed): &(Mutex<bool>, Condvar),
-) -> io::Result<()> {
+fn copy(mut from: TcpStream, mut to: TcpStream, before_passing: impl Fn(&[u8])) -> io::Result<()> {
     to.set_nodelay(true)?;
     let mut buffer = vec![0; 64 << 10];
     while let Ok(bytes @ 1..) = from.read(&mut buffer) {
-        drop(changed.wait_while(held.lock().unwrap(), |held| *held));
+        before_passing(&buffer[..bytes]);
         to.write_all(&buffer[..bytes])?;
     }
     to.shutdown(Shutdown::Both)

@@ -1,7 +1,7 @@
 //! The etcd back end against real members. `tests/etcd` builds them and runs these tests.
 
 mod access;
-mod cluster;
+pub mod cluster;
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use self::cluster::{Cluster, Relay};
 use crate::membership::{mirror, shows};
 use crate::{applied, contract, hint, text};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A client, once it is served.
 async fn connect(addresses: &[impl AsRef<str>]) -> (Etcd, Metadata) {
@@ -25,9 +25,11 @@ async fn connect(addresses: &[impl AsRef<str>]) -> (Etcd, Metadata) {
     (etcd, store)
 }
 
-async fn answers(store: &Metadata) {
+pub async fn answers(store: &Metadata) {
     let asking = async { while let Err(MetadataError::Unavailable(_)) = store.get("/a").await {} };
-    time::timeout(PATIENCE, asking).await.expect("etcd answers");
+    time::timeout(PATIENCE, asking)
+        .await
+        .expect("the store answers");
 }
 
 #[test]
