@@ -138,7 +138,7 @@ impl Connection {
             }
             match (found.len(), listed.len()) == (nodes.len(), parents.len()) {
                 true => Ok((found, listed)),
-                false => Err(Error::UnexpectedError("a reply does not fit".into())),
+                false => Err(misfit()),
             }
         };
         self.ask(REMOTE_TIME_OUT, reading).await
@@ -183,6 +183,7 @@ impl Connection {
             }?;
         }
         match writer.commit().await {
+            Ok(results) if results.len() != operations.len() => Err(misfit()),
             Ok(results) => {
                 let revision = results.iter().find_map(|result| match result {
                     MultiWriteResult::SetData { stat } => Some(revision_of(stat)),
@@ -244,6 +245,10 @@ impl Drop for Connection {
     fn drop(&mut self) {
         self.given_up.stop();
     }
+}
+
+fn misfit() -> Error {
+    Error::UnexpectedError("a reply does not fit its request".into())
 }
 
 pub(super) fn blame(address: &str, reason: &str) -> String {
