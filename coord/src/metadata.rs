@@ -22,7 +22,7 @@ pub(crate) const REMOTE_TIME_OUT: Duration = Duration::from_secs(5);
 /// not spin, and [`Metadata::settle`] outlasts an election.
 pub(crate) const FAILURE_PAUSE: Duration = Duration::from_millis(200);
 
-const TTL_SECONDS_MAX: u64 = 3600;
+pub(crate) const TTL_SECONDS_MAX: u64 = 3600;
 
 /// Numbers the applied transactions of a store. A key has the revision of the one that last wrote
 /// it, so a key that is deleted and created again never repeats a revision.
@@ -73,7 +73,7 @@ pub enum MetadataError {
 
 pub type Answer<'a, T> = BoxFuture<'a, Result<T, MetadataError>>;
 
-/// A back end. Reads are linearizable, and nothing is retried behind the caller's back.
+/// A back end. Reads are linearizable, and a write is applied at most once.
 pub trait Store: Send + Sync {
     fn get(&self, key: String) -> Answer<'_, Option<Versioned>>;
 

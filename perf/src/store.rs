@@ -71,16 +71,17 @@ impl Args {
     /// The calling shard goes on to drive the connection.
     pub fn connect(&self) -> Result<Store> {
         let (metadata, _etcd) = match self.url().split_once("://") {
-            Some(("coord", address)) if address.contains(':') && !address.contains(',') => {
+            Some(("coord", addresses)) if addresses.contains(':') => {
                 ensure!(
                     !self.etcd().is_set(),
                     "the --etcd flags need --metadata etcd://..."
                 );
                 let pool = BufferPool::new(Budget::new(BUFFER_BYTES));
                 let dialer = Dialer::new(self.identity(), self.transport()?, pool);
-                let (metadata, driver) = served::connect(dialer, address.into(), Stop::new());
+                let addresses = addresses.split(',').map(|it| it.trim().to_owned());
+                let (client, driver) = served::connect(dialer, addresses.collect(), Stop::new());
                 spawn(driver);
-                (metadata, None)
+                (client.metadata(), None)
             }
             Some(("etcd", members)) => {
                 let members: Vec<_> = members.split(',').map(str::trim).collect();

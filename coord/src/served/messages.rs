@@ -5,7 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions, WIPOffset};
 
-use super::messages_generated::{self as wire, Ask, Say};
+use super::messages_generated::{self as wire, Ask, Say, Standing};
+use super::replica::{Declined, GroupId, Member, MemberId, Report, State, Write, WriteId, Written};
 use super::{Broken, FRAME_BYTES_MAX};
 use crate::{Lease, LeaseId, Revision, Txn, Versioned};
 
@@ -17,12 +18,16 @@ pub(super) enum Request {
         from: String,
         limit: usize,
     },
-    Commit(Txn),
-    Grant(Duration),
-    Renew(Lease),
-    Revoke(LeaseId),
-    Watch(String),
+    Write(WriteId, Write),
+    Renew(LeaseId),
+    Watch {
+        prefix: String,
+        after: Option<Revision>,
+    },
     Unwatch,
+    Report,
+    Add(String),
+    Remove(MemberId),
 }
 
 #[derive(Debug)]
@@ -32,13 +37,35 @@ pub(super) enum Response {
         more: bool,
     },
     Applied(Revision),
-    Granted(Lease),
+    Forgotten,
     Yes,
     No,
-    Changed(String),
+    Watching(Revision),
+    Changed {
+        keys: Vec<String>,
+        through: Revision,
+    },
     Ended,
-    Invalid(String),
-    Unavailable(String),
+    Report(Report),
+    Declined(Declined),
+}
+
+/// What comes with every response.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Envelope {
+    pub id: u64,
+    pub applied: u64,
+    pub watched: Revision,
+}
+
+impl From<Written> for Response {
+    fn from(written: Written) -> Self {
+        match written {
+            Written::Applied(revision) => Self::Applied(revision),
+            Written::Rejected => Self::No,
+            Written::Forgotten => Self::Forgotten,
+        }
+    }
 }
 
 impl Request {
@@ -48,8 +75,16 @@ impl Request {
         builder: &'a mut FlatBufferBuilder<'static>,
     ) -> &'a [u8] {
         builder.reset();
+        let write = match self {
+            Self::Write(id, _) => {
+                let (low, high) = (id.client as u64, (id.client >> 64) as u64);
+                Some(wire::WriteId::new(low, high, id.sequence, id.after))
+            }
+            _ => None,
+        };
         let mut args = wire::RequestArgs {
             id,
+            write: write.as_ref(),
             ..Default::default()
         };
         args.ask = match self {
@@ -67,7 +102,7 @@ impl Request {
                 args.limit = *limit as u64;
                 Ask::List
             }
-            Self::Commit(txn) => {
+            Self::Write(_, Write::Commit(txn)) => {
                 let conditions = txn.conditions.iter().map(|(key, revision)| {
                     let key = Some(builder.create_string(key));
                     let revision = revision.map(|revision| revision.0);
@@ -83,23 +118,33 @@ impl Request {
                 args.writes = Some(builder.create_vector(&writes));
                 Ask::Commit
             }
-            Self::Grant(ttl) => {
-                args.ttl_seconds = ttl.as_secs();
+            Self::Write(_, Write::Grant(lease)) => {
+                (args.lease, args.ttl_seconds) = (lease.id.0, lease.ttl.as_secs());
                 Ask::Grant
             }
-            Self::Renew(lease) => {
-                (args.lease, args.ttl_seconds) = (lease.id.0, lease.ttl.as_secs());
-                Ask::Renew
-            }
-            Self::Revoke(lease) => {
+            Self::Write(_, Write::Revoke(lease)) => {
                 args.lease = lease.0;
                 Ask::Revoke
             }
-            Self::Watch(prefix) => {
+            Self::Renew(lease) => {
+                args.lease = lease.0;
+                Ask::Renew
+            }
+            Self::Watch { prefix, after } => {
                 args.key = Some(builder.create_string(prefix));
+                args.after = after.map(|revision| revision.0);
                 Ask::Watch
             }
             Self::Unwatch => Ask::Unwatch,
+            Self::Report => Ask::Report,
+            Self::Add(address) => {
+                args.key = Some(builder.create_string(address));
+                Ask::Add
+            }
+            Self::Remove(member) => {
+                args.member = member.0;
+                Ask::Remove
+            }
         };
         let root = wire::Request::create(builder, &args);
         builder.finish_minimal(root);
@@ -109,7 +154,16 @@ impl Request {
     pub(super) fn decode(frame: &[u8]) -> Result<(u64, Self), Broken> {
         let table = flatbuffers::root_with_opts::<wire::Request>(&limits(), frame)?;
         let key = table.key().unwrap_or_default().to_owned();
-        let lease = decode_lease(table.lease(), table.ttl_seconds());
+        let lease = LeaseId(table.lease());
+        let named = |write| {
+            let id = table.write().ok_or(Broken::Unexpected)?;
+            let id = WriteId {
+                client: u128::from(id.client_high()) << 64 | u128::from(id.client_low()),
+                sequence: id.sequence(),
+                after: id.after(),
+            };
+            Ok::<_, Broken>(Self::Write(id, write))
+        };
         let request = match table.ask() {
             Ask::Get => Self::Get(key),
             Ask::List => Self::List {
@@ -128,13 +182,22 @@ impl Request {
                     let lease = lease_of(row).filter(|_| value.is_some());
                     txn = txn.write(row.key().to_owned(), value, lease);
                 }
-                Self::Commit(txn)
+                named(Write::Commit(txn))?
             }
-            Ask::Grant => Self::Grant(lease.ttl),
+            Ask::Grant => named(Write::Grant(Lease {
+                id: lease,
+                ttl: Duration::from_secs(table.ttl_seconds()),
+            }))?,
+            Ask::Revoke => named(Write::Revoke(lease))?,
             Ask::Renew => Self::Renew(lease),
-            Ask::Revoke => Self::Revoke(lease.id),
-            Ask::Watch => Self::Watch(key),
+            Ask::Watch => Self::Watch {
+                prefix: key,
+                after: table.after().map(Revision),
+            },
             Ask::Unwatch => Self::Unwatch,
+            Ask::Report => Self::Report,
+            Ask::Add => Self::Add(key),
+            Ask::Remove => Self::Remove(MemberId(table.member())),
             _ => return Err(Broken::Unexpected),
         };
         Ok((table.id(), request))
@@ -144,15 +207,17 @@ impl Request {
 impl Response {
     pub(super) fn encode<'a>(
         &self,
-        id: u64,
+        envelope: Envelope,
         builder: &'a mut FlatBufferBuilder<'static>,
     ) -> &'a [u8] {
         builder.reset();
         let mut args = wire::ResponseArgs {
-            id,
+            id: envelope.id,
+            applied: envelope.applied,
+            watched: envelope.watched.0,
             ..Default::default()
         };
-        if let Self::Changed(text) | Self::Invalid(text) | Self::Unavailable(text) = self {
+        if let Self::Declined(Declined::Refused(text) | Declined::Unavailable(text)) = self {
             args.text = Some(builder.create_string(text));
         }
         args.say = match self {
@@ -174,42 +239,134 @@ impl Response {
                 args.revision = revision.0;
                 Say::Applied
             }
-            Self::Granted(lease) => {
-                (args.lease, args.ttl_seconds) = (lease.id.0, lease.ttl.as_secs());
-                Say::Granted
+            Self::Watching(revision) => {
+                args.revision = revision.0;
+                Say::Watching
             }
+            Self::Changed { keys, through } => {
+                let keys: Vec<_> = keys.iter().map(|key| builder.create_string(key)).collect();
+                (args.keys, args.revision) = (Some(builder.create_vector(&keys)), through.0);
+                Say::Changed
+            }
+            Self::Report(report) => {
+                args.report = Some(encode_report(builder, report));
+                Say::Report
+            }
+            Self::Forgotten => Say::Forgotten,
             Self::Yes => Say::Yes,
             Self::No => Say::No,
-            Self::Changed(_) => Say::Changed,
             Self::Ended => Say::Ended,
-            Self::Invalid(_) => Say::Invalid,
-            Self::Unavailable(_) => Say::Unavailable,
+            Self::Declined(Declined::NotLeader) => Say::NotLeader,
+            Self::Declined(Declined::Refused(_)) => Say::Refused,
+            Self::Declined(Declined::Unavailable(_)) => Say::Unavailable,
         };
         let root = wire::Response::create(builder, &args);
         builder.finish_minimal(root);
         builder.finished_data()
     }
 
-    pub(super) fn decode(frame: &[u8]) -> Result<(u64, Self), Broken> {
+    pub(super) fn decode(frame: &[u8]) -> Result<(Envelope, Self), Broken> {
         let table = flatbuffers::root_with_opts::<wire::Response>(&limits(), frame)?;
         let text = table.text().unwrap_or_default().to_owned();
+        let revision = Revision(table.revision());
         let response = match table.say() {
             Say::Rows => Self::Rows {
                 rows: table.rows().into_iter().flatten().map(decode_row).collect(),
                 more: table.more(),
             },
-            Say::Applied => Self::Applied(Revision(table.revision())),
-            Say::Granted => Self::Granted(decode_lease(table.lease(), table.ttl_seconds())),
+            Say::Applied => Self::Applied(revision),
+            Say::Watching => Self::Watching(revision),
+            Say::Changed => Self::Changed {
+                keys: table
+                    .keys()
+                    .into_iter()
+                    .flatten()
+                    .map(str::to_owned)
+                    .collect(),
+                through: revision,
+            },
+            Say::Report => Self::Report(
+                table
+                    .report()
+                    .and_then(decode_report)
+                    .ok_or(Broken::Unexpected)?,
+            ),
+            Say::Forgotten => Self::Forgotten,
             Say::Yes => Self::Yes,
             Say::No => Self::No,
-            Say::Changed => Self::Changed(text),
             Say::Ended => Self::Ended,
-            Say::Invalid => Self::Invalid(text),
-            Say::Unavailable => Self::Unavailable(text),
+            Say::NotLeader => Self::Declined(Declined::NotLeader),
+            Say::Refused => Self::Declined(Declined::Refused(text)),
+            Say::Unavailable => Self::Declined(Declined::Unavailable(text)),
             _ => return Err(Broken::Unexpected),
         };
-        Ok((table.id(), response))
+        let envelope = Envelope {
+            id: table.id(),
+            applied: table.applied(),
+            watched: Revision(table.watched()),
+        };
+        Ok((envelope, response))
     }
+}
+
+const STANDINGS: [(State, Standing); 6] = [
+    (State::Waiting, Standing::Waiting),
+    (State::Learner, Standing::Learner),
+    (State::Follower, Standing::Follower),
+    (State::Candidate, Standing::Candidate),
+    (State::Leader, Standing::Leader),
+    (State::Removed, Standing::Removed),
+];
+
+fn encode_report(
+    builder: &mut FlatBufferBuilder<'static>,
+    report: &Report,
+) -> WIPOffset<wire::Report<'static>> {
+    let members = report.members.iter().map(|member| {
+        let args = wire::MemberArgs {
+            id: member.id.0,
+            address: Some(builder.create_string(&member.address)),
+            is_voter: member.is_voter,
+            matched: member.matched,
+        };
+        wire::Member::create(builder, &args)
+    });
+    let members: Vec<_> = members.collect();
+    let standing = STANDINGS.iter().find(|(state, _)| *state == report.state);
+    let args = wire::ReportArgs {
+        id: report.id.0,
+        group: report.group.map(|group| group.0),
+        standing: standing.expect("every state is listed").1,
+        term: report.term,
+        leader: report.leader.map(|leader| leader.0),
+        committed: report.committed,
+        applied: report.applied,
+        size_bytes: report.size_bytes,
+        members: Some(builder.create_vector(&members)),
+        note: Some(builder.create_string(&report.note)),
+    };
+    wire::Report::create(builder, &args)
+}
+
+fn decode_report(table: wire::Report<'_>) -> Option<Report> {
+    let members = table.members().into_iter().flatten().map(|member| Member {
+        id: MemberId(member.id()),
+        address: member.address().to_owned(),
+        is_voter: member.is_voter(),
+        matched: member.matched(),
+    });
+    Some(Report {
+        id: MemberId(table.id()),
+        group: table.group().map(GroupId),
+        state: STANDINGS.iter().find(|(_, it)| *it == table.standing())?.0,
+        term: table.term(),
+        leader: table.leader().map(MemberId),
+        committed: table.committed(),
+        applied: table.applied(),
+        size_bytes: table.size_bytes(),
+        members: members.collect(),
+        note: table.note().unwrap_or_default().to_owned(),
+    })
 }
 
 /// Many rows may point at the same bytes, so the frame's size alone does not bound the copies.
@@ -255,11 +412,6 @@ fn lease_of(row: wire::Row<'_>) -> Option<LeaseId> {
     (row.lease() != 0).then_some(LeaseId(row.lease()))
 }
 
-fn decode_lease(id: u64, ttl_seconds: u64) -> Lease {
-    let (id, ttl) = (LeaseId(id), Duration::from_secs(ttl_seconds));
-    Lease { id, ttl }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -267,7 +419,13 @@ mod tests {
     #[test]
     fn a_damaged_request_is_an_error_or_another_request_and_never_a_panic() {
         let txn = Txn::new().if_absent("/a").if_revision("/b", Revision::NONE);
-        let request = Request::Commit(txn.put_leased("/a", Bytes::new(), LeaseId(9)).delete("/b"));
+        let txn = txn.put_leased("/a", Bytes::new(), LeaseId(9)).delete("/b");
+        let id = WriteId {
+            client: 1 << 70 | 2,
+            sequence: 3,
+            after: 4,
+        };
+        let request = Request::Write(id, Write::Commit(txn));
         let frame = request.encode(7, &mut FlatBufferBuilder::new()).to_vec();
         let decoded = Request::decode(&frame).unwrap();
         assert_eq!(format!("{decoded:?}"), format!("{:?}", (7, request)));

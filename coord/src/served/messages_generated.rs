@@ -6,10 +6,10 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ASK: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_ASK: u8 = 8;
+pub const ENUM_MAX_ASK: u8 = 11;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_ASK: [Ask; 9] = [
+pub const ENUM_VALUES_ASK: [Ask; 12] = [
   Ask::Unset,
   Ask::Get,
   Ask::List,
@@ -19,6 +19,9 @@ pub const ENUM_VALUES_ASK: [Ask; 9] = [
   Ask::Revoke,
   Ask::Watch,
   Ask::Unwatch,
+  Ask::Report,
+  Ask::Add,
+  Ask::Remove,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -35,9 +38,12 @@ impl Ask {
   pub const Revoke: Self = Self(6);
   pub const Watch: Self = Self(7);
   pub const Unwatch: Self = Self(8);
+  pub const Report: Self = Self(9);
+  pub const Add: Self = Self(10);
+  pub const Remove: Self = Self(11);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 8;
+  pub const ENUM_MAX: u8 = 11;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Unset,
     Self::Get,
@@ -48,6 +54,9 @@ impl Ask {
     Self::Revoke,
     Self::Watch,
     Self::Unwatch,
+    Self::Report,
+    Self::Add,
+    Self::Remove,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -61,6 +70,9 @@ impl Ask {
       Self::Revoke => Some("Revoke"),
       Self::Watch => Some("Watch"),
       Self::Unwatch => Some("Unwatch"),
+      Self::Report => Some("Report"),
+      Self::Add => Some("Add"),
+      Self::Remove => Some("Remove"),
       _ => None,
     }
   }
@@ -118,20 +130,23 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Ask {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SAY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SAY: u8 = 9;
+pub const ENUM_MAX_SAY: u8 = 12;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SAY: [Say; 10] = [
+pub const ENUM_VALUES_SAY: [Say; 13] = [
   Say::Unset,
   Say::Rows,
   Say::Applied,
-  Say::Granted,
+  Say::Forgotten,
   Say::Yes,
   Say::No,
   Say::Changed,
   Say::Ended,
-  Say::Invalid,
+  Say::Refused,
   Say::Unavailable,
+  Say::NotLeader,
+  Say::Watching,
+  Say::Report,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -142,27 +157,33 @@ impl Say {
   pub const Unset: Self = Self(0);
   pub const Rows: Self = Self(1);
   pub const Applied: Self = Self(2);
-  pub const Granted: Self = Self(3);
+  pub const Forgotten: Self = Self(3);
   pub const Yes: Self = Self(4);
   pub const No: Self = Self(5);
   pub const Changed: Self = Self(6);
   pub const Ended: Self = Self(7);
-  pub const Invalid: Self = Self(8);
+  pub const Refused: Self = Self(8);
   pub const Unavailable: Self = Self(9);
+  pub const NotLeader: Self = Self(10);
+  pub const Watching: Self = Self(11);
+  pub const Report: Self = Self(12);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 9;
+  pub const ENUM_MAX: u8 = 12;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Unset,
     Self::Rows,
     Self::Applied,
-    Self::Granted,
+    Self::Forgotten,
     Self::Yes,
     Self::No,
     Self::Changed,
     Self::Ended,
-    Self::Invalid,
+    Self::Refused,
     Self::Unavailable,
+    Self::NotLeader,
+    Self::Watching,
+    Self::Report,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -170,13 +191,16 @@ impl Say {
       Self::Unset => Some("Unset"),
       Self::Rows => Some("Rows"),
       Self::Applied => Some("Applied"),
-      Self::Granted => Some("Granted"),
+      Self::Forgotten => Some("Forgotten"),
       Self::Yes => Some("Yes"),
       Self::No => Some("No"),
       Self::Changed => Some("Changed"),
       Self::Ended => Some("Ended"),
-      Self::Invalid => Some("Invalid"),
+      Self::Refused => Some("Refused"),
       Self::Unavailable => Some("Unavailable"),
+      Self::NotLeader => Some("NotLeader"),
+      Self::Watching => Some("Watching"),
+      Self::Report => Some("Report"),
       _ => None,
     }
   }
@@ -231,6 +255,297 @@ impl<'a> ::flatbuffers::Verifiable for Say {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Say {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_STANDING: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_STANDING: u8 = 5;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_STANDING: [Standing; 6] = [
+  Standing::Waiting,
+  Standing::Learner,
+  Standing::Follower,
+  Standing::Candidate,
+  Standing::Leader,
+  Standing::Removed,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Standing(pub u8);
+#[allow(non_upper_case_globals)]
+impl Standing {
+  pub const Waiting: Self = Self(0);
+  pub const Learner: Self = Self(1);
+  pub const Follower: Self = Self(2);
+  pub const Candidate: Self = Self(3);
+  pub const Leader: Self = Self(4);
+  pub const Removed: Self = Self(5);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Waiting,
+    Self::Learner,
+    Self::Follower,
+    Self::Candidate,
+    Self::Leader,
+    Self::Removed,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Waiting => Some("Waiting"),
+      Self::Learner => Some("Learner"),
+      Self::Follower => Some("Follower"),
+      Self::Candidate => Some("Candidate"),
+      Self::Leader => Some("Leader"),
+      Self::Removed => Some("Removed"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Standing {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Standing {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Standing {
+    type Output = Standing;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Standing {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Standing {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Standing {}
+// struct WriteId, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct WriteId(pub [u8; 32]);
+impl Default for WriteId { 
+  fn default() -> Self { 
+    Self([0; 32])
+  }
+}
+impl ::core::fmt::Debug for WriteId {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("WriteId")
+      .field("client_low", &self.client_low())
+      .field("client_high", &self.client_high())
+      .field("sequence", &self.sequence())
+      .field("after", &self.after())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for WriteId {}
+impl<'a> ::flatbuffers::Follow<'a> for WriteId {
+  type Inner = &'a WriteId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a WriteId>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a WriteId {
+  type Inner = &'a WriteId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<WriteId>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for WriteId {
+    type Output = WriteId;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const WriteId as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for WriteId {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> WriteId {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    client_low: u64,
+    client_high: u64,
+    sequence: u64,
+    after: u64,
+  ) -> Self {
+    let mut s = Self([0; 32]);
+    s.set_client_low(client_low);
+    s.set_client_high(client_high);
+    s.set_sequence(sequence);
+    s.set_after(after);
+    s
+  }
+
+  pub fn client_low(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_client_low(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn client_high(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_client_high(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn sequence(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_sequence(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn after(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_after(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum ConditionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -493,6 +808,403 @@ impl ::core::fmt::Debug for Row<'_> {
       ds.finish()
   }
 }
+pub enum MemberOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Member<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Member<'a> {
+  type Inner = Member<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Member<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MATCHED: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Member { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MemberArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Member<'bldr>> {
+    let mut builder = MemberBuilder::new(_fbb);
+    if let Some(x) = args.matched { builder.add_matched(x); }
+    builder.add_id(args.id);
+    if let Some(x) = args.address { builder.add_address(x); }
+    builder.add_is_voter(args.is_voter);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Member::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Member::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_voter(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Member::VT_IS_VOTER, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn matched(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Member::VT_MATCHED, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Member<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
+     .visit_field::<u64>("matched", Self::VT_MATCHED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MemberArgs<'a> {
+    pub id: u64,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_voter: bool,
+    pub matched: Option<u64>,
+}
+impl<'a> Default for MemberArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MemberArgs {
+      id: 0,
+      address: None, // required field
+      is_voter: false,
+      matched: None,
+    }
+  }
+}
+
+pub struct MemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Member::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Member::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_is_voter(&mut self, is_voter: bool) {
+    self.fbb_.push_slot::<bool>(Member::VT_IS_VOTER, is_voter, false);
+  }
+  #[inline]
+  pub fn add_matched(&mut self, matched: u64) {
+    self.fbb_.push_slot_always::<u64>(Member::VT_MATCHED, matched);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MemberBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MemberBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Member<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Member::VT_ADDRESS,"address");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Member<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Member");
+      ds.field("id", &self.id());
+      ds.field("address", &self.address());
+      ds.field("is_voter", &self.is_voter());
+      ds.field("matched", &self.matched());
+      ds.finish()
+  }
+}
+pub enum ReportOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Report<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Report<'a> {
+  type Inner = Report<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Report<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STANDING: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_COMMITTED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_APPLIED: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 22;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Report { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Report<'bldr>> {
+    let mut builder = ReportBuilder::new(_fbb);
+    builder.add_size_bytes(args.size_bytes);
+    builder.add_applied(args.applied);
+    builder.add_committed(args.committed);
+    if let Some(x) = args.leader { builder.add_leader(x); }
+    builder.add_term(args.term);
+    if let Some(x) = args.group { builder.add_group(x); }
+    builder.add_id(args.id);
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.members { builder.add_members(x); }
+    builder.add_standing(args.standing);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn group(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_GROUP, None)}
+  }
+  #[inline]
+  pub fn standing(&self) -> Standing {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Standing>(Report::VT_STANDING, Some(Standing::Waiting)).unwrap()}
+  }
+  #[inline]
+  pub fn term(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_TERM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn leader(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_LEADER, None)}
+  }
+  #[inline]
+  pub fn committed(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_COMMITTED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn applied(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_APPLIED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn size_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Report::VT_SIZE_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn members(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Member<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Member>>>>(Report::VT_MEMBERS, None)}
+  }
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Report::VT_NOTE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Report<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<u64>("group", Self::VT_GROUP, false)?
+     .visit_field::<Standing>("standing", Self::VT_STANDING, false)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .visit_field::<u64>("leader", Self::VT_LEADER, false)?
+     .visit_field::<u64>("committed", Self::VT_COMMITTED, false)?
+     .visit_field::<u64>("applied", Self::VT_APPLIED, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Member>>>>("members", Self::VT_MEMBERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportArgs<'a> {
+    pub id: u64,
+    pub group: Option<u64>,
+    pub standing: Standing,
+    pub term: u64,
+    pub leader: Option<u64>,
+    pub committed: u64,
+    pub applied: u64,
+    pub size_bytes: u64,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Member<'a>>>>>,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReportArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportArgs {
+      id: 0,
+      group: None,
+      standing: Standing::Waiting,
+      term: 0,
+      leader: None,
+      committed: 0,
+      applied: 0,
+      size_bytes: 0,
+      members: None,
+      note: None,
+    }
+  }
+}
+
+pub struct ReportBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_group(&mut self, group: u64) {
+    self.fbb_.push_slot_always::<u64>(Report::VT_GROUP, group);
+  }
+  #[inline]
+  pub fn add_standing(&mut self, standing: Standing) {
+    self.fbb_.push_slot::<Standing>(Report::VT_STANDING, standing, Standing::Waiting);
+  }
+  #[inline]
+  pub fn add_term(&mut self, term: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_TERM, term, 0);
+  }
+  #[inline]
+  pub fn add_leader(&mut self, leader: u64) {
+    self.fbb_.push_slot_always::<u64>(Report::VT_LEADER, leader);
+  }
+  #[inline]
+  pub fn add_committed(&mut self, committed: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_COMMITTED, committed, 0);
+  }
+  #[inline]
+  pub fn add_applied(&mut self, applied: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_APPLIED, applied, 0);
+  }
+  #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Report::VT_SIZE_BYTES, size_bytes, 0);
+  }
+  #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Member<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_MEMBERS, members);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Report<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Report<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Report");
+      ds.field("id", &self.id());
+      ds.field("group", &self.group());
+      ds.field("standing", &self.standing());
+      ds.field("term", &self.term());
+      ds.field("leader", &self.leader());
+      ds.field("committed", &self.committed());
+      ds.field("applied", &self.applied());
+      ds.field("size_bytes", &self.size_bytes());
+      ds.field("members", &self.members());
+      ds.field("note", &self.note());
+      ds.finish()
+  }
+}
 pub enum RequestOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -518,6 +1230,9 @@ impl<'a> Request<'a> {
   pub const VT_TTL_SECONDS: ::flatbuffers::VOffsetT = 16;
   pub const VT_CONDITIONS: ::flatbuffers::VOffsetT = 18;
   pub const VT_WRITES: ::flatbuffers::VOffsetT = 20;
+  pub const VT_WRITE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 24;
+  pub const VT_MEMBER: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -529,10 +1244,13 @@ impl<'a> Request<'a> {
     args: &'args RequestArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Request<'bldr>> {
     let mut builder = RequestBuilder::new(_fbb);
+    builder.add_member(args.member);
+    if let Some(x) = args.after { builder.add_after(x); }
     builder.add_ttl_seconds(args.ttl_seconds);
     builder.add_lease(args.lease);
     builder.add_limit(args.limit);
     builder.add_id(args.id);
+    if let Some(x) = args.write { builder.add_write(x); }
     if let Some(x) = args.writes { builder.add_writes(x); }
     if let Some(x) = args.conditions { builder.add_conditions(x); }
     if let Some(x) = args.from { builder.add_from(x); }
@@ -605,6 +1323,27 @@ impl<'a> Request<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Row>>>>(Request::VT_WRITES, None)}
   }
+  #[inline]
+  pub fn write(&self) -> Option<&'a WriteId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<WriteId>(Request::VT_WRITE, None)}
+  }
+  #[inline]
+  pub fn after(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Request::VT_AFTER, None)}
+  }
+  #[inline]
+  pub fn member(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Request::VT_MEMBER, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Request<'_> {
@@ -622,6 +1361,9 @@ impl ::flatbuffers::Verifiable for Request<'_> {
      .visit_field::<u64>("ttl_seconds", Self::VT_TTL_SECONDS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Condition>>>>("conditions", Self::VT_CONDITIONS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Row>>>>("writes", Self::VT_WRITES, false)?
+     .visit_field::<WriteId>("write", Self::VT_WRITE, false)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .finish();
     Ok(())
   }
@@ -636,6 +1378,9 @@ pub struct RequestArgs<'a> {
     pub ttl_seconds: u64,
     pub conditions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Condition<'a>>>>>,
     pub writes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Row<'a>>>>>,
+    pub write: Option<&'a WriteId>,
+    pub after: Option<u64>,
+    pub member: u64,
 }
 impl<'a> Default for RequestArgs<'a> {
   #[inline]
@@ -650,6 +1395,9 @@ impl<'a> Default for RequestArgs<'a> {
       ttl_seconds: 0,
       conditions: None,
       writes: None,
+      write: None,
+      after: None,
+      member: 0,
     }
   }
 }
@@ -696,6 +1444,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RequestBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Request::VT_WRITES, writes);
   }
   #[inline]
+  pub fn add_write(&mut self, write: &WriteId) {
+    self.fbb_.push_slot_always::<&WriteId>(Request::VT_WRITE, write);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot_always::<u64>(Request::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn add_member(&mut self, member: u64) {
+    self.fbb_.push_slot::<u64>(Request::VT_MEMBER, member, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RequestBuilder {
@@ -722,6 +1482,9 @@ impl ::core::fmt::Debug for Request<'_> {
       ds.field("ttl_seconds", &self.ttl_seconds());
       ds.field("conditions", &self.conditions());
       ds.field("writes", &self.writes());
+      ds.field("write", &self.write());
+      ds.field("after", &self.after());
+      ds.field("member", &self.member());
       ds.finish()
   }
 }
@@ -746,9 +1509,11 @@ impl<'a> Response<'a> {
   pub const VT_ROWS: ::flatbuffers::VOffsetT = 8;
   pub const VT_MORE: ::flatbuffers::VOffsetT = 10;
   pub const VT_REVISION: ::flatbuffers::VOffsetT = 12;
-  pub const VT_LEASE: ::flatbuffers::VOffsetT = 14;
-  pub const VT_TTL_SECONDS: ::flatbuffers::VOffsetT = 16;
-  pub const VT_TEXT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_TEXT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_REPORT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_APPLIED: ::flatbuffers::VOffsetT = 20;
+  pub const VT_WATCHED: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -760,10 +1525,12 @@ impl<'a> Response<'a> {
     args: &'args ResponseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Response<'bldr>> {
     let mut builder = ResponseBuilder::new(_fbb);
-    builder.add_ttl_seconds(args.ttl_seconds);
-    builder.add_lease(args.lease);
+    builder.add_watched(args.watched);
+    builder.add_applied(args.applied);
     builder.add_revision(args.revision);
     builder.add_id(args.id);
+    if let Some(x) = args.report { builder.add_report(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
     if let Some(x) = args.text { builder.add_text(x); }
     if let Some(x) = args.rows { builder.add_rows(x); }
     builder.add_more(args.more);
@@ -808,25 +1575,39 @@ impl<'a> Response<'a> {
     unsafe { self._tab.get::<u64>(Response::VT_REVISION, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn lease(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Response::VT_LEASE, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn ttl_seconds(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Response::VT_TTL_SECONDS, Some(0)).unwrap()}
-  }
-  #[inline]
   pub fn text(&self) -> Option<&'a str> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Response::VT_TEXT, None)}
+  }
+  #[inline]
+  pub fn keys(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Response::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn report(&self) -> Option<Report<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Report>>(Response::VT_REPORT, None)}
+  }
+  #[inline]
+  pub fn applied(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Response::VT_APPLIED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn watched(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Response::VT_WATCHED, Some(0)).unwrap()}
   }
 }
 
@@ -841,9 +1622,11 @@ impl ::flatbuffers::Verifiable for Response<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Row>>>>("rows", Self::VT_ROWS, false)?
      .visit_field::<bool>("more", Self::VT_MORE, false)?
      .visit_field::<u64>("revision", Self::VT_REVISION, false)?
-     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
-     .visit_field::<u64>("ttl_seconds", Self::VT_TTL_SECONDS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("text", Self::VT_TEXT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Report>>("report", Self::VT_REPORT, false)?
+     .visit_field::<u64>("applied", Self::VT_APPLIED, false)?
+     .visit_field::<u64>("watched", Self::VT_WATCHED, false)?
      .finish();
     Ok(())
   }
@@ -854,9 +1637,11 @@ pub struct ResponseArgs<'a> {
     pub rows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Row<'a>>>>>,
     pub more: bool,
     pub revision: u64,
-    pub lease: u64,
-    pub ttl_seconds: u64,
     pub text: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub report: Option<::flatbuffers::WIPOffset<Report<'a>>>,
+    pub applied: u64,
+    pub watched: u64,
 }
 impl<'a> Default for ResponseArgs<'a> {
   #[inline]
@@ -867,9 +1652,11 @@ impl<'a> Default for ResponseArgs<'a> {
       rows: None,
       more: false,
       revision: 0,
-      lease: 0,
-      ttl_seconds: 0,
       text: None,
+      keys: None,
+      report: None,
+      applied: 0,
+      watched: 0,
     }
   }
 }
@@ -900,16 +1687,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResponseBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Response::VT_REVISION, revision, 0);
   }
   #[inline]
-  pub fn add_lease(&mut self, lease: u64) {
-    self.fbb_.push_slot::<u64>(Response::VT_LEASE, lease, 0);
-  }
-  #[inline]
-  pub fn add_ttl_seconds(&mut self, ttl_seconds: u64) {
-    self.fbb_.push_slot::<u64>(Response::VT_TTL_SECONDS, ttl_seconds, 0);
-  }
-  #[inline]
   pub fn add_text(&mut self, text: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Response::VT_TEXT, text);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Response::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_report(&mut self, report: ::flatbuffers::WIPOffset<Report<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Report>>(Response::VT_REPORT, report);
+  }
+  #[inline]
+  pub fn add_applied(&mut self, applied: u64) {
+    self.fbb_.push_slot::<u64>(Response::VT_APPLIED, applied, 0);
+  }
+  #[inline]
+  pub fn add_watched(&mut self, watched: u64) {
+    self.fbb_.push_slot::<u64>(Response::VT_WATCHED, watched, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResponseBuilder<'a, 'b, A> {
@@ -934,9 +1729,11 @@ impl ::core::fmt::Debug for Response<'_> {
       ds.field("rows", &self.rows());
       ds.field("more", &self.more());
       ds.field("revision", &self.revision());
-      ds.field("lease", &self.lease());
-      ds.field("ttl_seconds", &self.ttl_seconds());
       ds.field("text", &self.text());
+      ds.field("keys", &self.keys());
+      ds.field("report", &self.report());
+      ds.field("applied", &self.applied());
+      ds.field("watched", &self.watched());
       ds.finish()
   }
 }

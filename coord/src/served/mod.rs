@@ -1,11 +1,12 @@
-//! One node's store, served to the others on its peer port.
+//! The store of the `coord` role, as its members serve it on their peer ports.
 //!
-//! A client keeps one connection and pipelines its requests; responses come in any order. The
-//! server keeps nothing for a connection but its watches, so leases outlive a reconnection. The
-//! messages are in `messages.fbs`. There is one copy of the data: while its node is down, so is
-//! the store.
+//! A client keeps one connection, to the leader, and pipelines its requests; responses come in any
+//! order. The server keeps nothing for a connection but its watches. When the leader changes, the
+//! client sends the next one all that is open: a write has an id by which it is applied once, and a
+//! watch goes on from the revision that it had reached. The messages are in `messages.fbs`.
 
 mod client;
+mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod messages;
@@ -13,9 +14,10 @@ mod messages;
 #[rustfmt::skip]
 mod messages_generated;
 mod replica;
+mod search;
 mod server;
 
-pub use client::connect;
+pub use client::{Client, Survey, connect};
 pub use replica::{
     CHANGE_TIME_MAX, Changes, Declined, GroupId, Member, MemberId, Replica, Reply, Report, State,
     Write, WriteId, Written,
@@ -34,6 +36,8 @@ const FRAME_BYTES_MAX: usize = 2 * PAGE_BYTES + TXN_BYTES_MAX;
 const REQUESTS_MAX: usize = 256;
 const UNSENT_BYTES_MAX: usize = 1 << 20;
 
+const WATCHES_MAX: usize = 256;
+
 /// Why a connection cannot go on.
 #[derive(Debug, thiserror::Error)]
 enum Broken {
@@ -47,4 +51,10 @@ enum Broken {
     Unexpected,
     #[error("the other side has fallen silent")]
     Silent,
+    #[error(transparent)]
+    Declined(#[from] Declined),
+}
+
+fn blame(address: &str, reason: impl std::fmt::Display) -> String {
+    format!("the coord node at {address}: {reason}")
 }

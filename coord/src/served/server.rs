@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use flatbuffers::FlatBufferBuilder;
-use futures::future::{BoxFuture, Either, select};
+use futures::future::{Either, LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use geminga_netproto::link::LinkError;
@@ -16,50 +17,63 @@ use geminga_shard::Pacer;
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Sleep};
 
-use super::messages::{Request, Response};
-use super::{Broken, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX};
-use crate::metadata::FAILURE_PAUSE;
-use crate::{Metadata, MetadataError, Outcome, Watch};
+use super::messages::{Envelope, Request, Response};
+use super::replica::{Changes, Declined, Replica, Reply, Write};
+use super::{Broken, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX, WATCHES_MAX};
+use crate::metadata::TTL_SECONDS_MAX;
+use crate::watch::BACKLOG_MAX;
+use crate::{Lease, MetadataError, Revision, TXN_BYTES_MAX};
 
 const PAGE_ROWS_MAX: usize = 512;
-const WATCHES_MAX: usize = 256;
 
-/// A node renews its lease and lists its mirrors far more often, so such a client is gone.
+/// A client asks for a report every second, so such a one is gone.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 
-/// Answers a client from `metadata` until it leaves, breaks the protocol or `stop` is given.
-pub async fn serve(metadata: Metadata, mut connection: Connection, stop: Stop) {
+/// Answers a client from `replica` until it leaves, breaks the protocol or `stop` is given.
+pub async fn serve(replica: Rc<dyn Replica>, mut connection: Connection, stop: Stop) {
     connection.set_frame_bytes_max(FRAME_BYTES_MAX);
     let peer = connection.peer_addr();
     let server = Server {
-        metadata,
+        replica: &*replica,
         connection,
         builder: FlatBufferBuilder::new(),
         working: FuturesUnordered::new(),
         watches: BTreeMap::new(),
+        following: None,
         silence: time::sleep(SILENCE_MAX),
     };
     match select(stop.wait(), pin!(server.run())).await {
-        Either::Left(_) | Either::Right((Broken::Link(LinkError::Closed), _)) => {}
+        // A client that looks for the leader hangs up on the others, whatever is on its way.
+        Either::Left(_)
+        | Either::Right((Broken::Link(LinkError::Closed | LinkError::Io(_)) | Broken::Io(_), _)) => {
+        }
         Either::Right((error, _)) => tracing::info!(%peer, %error, "dropped a metadata client"),
     }
 }
 
 enum Done {
     Respond(Response),
-    Watching(Watch),
+    Watching(Watched),
 }
 
-struct Server {
-    metadata: Metadata,
+struct Watched {
+    prefix: String,
+    /// The client has been told of every change through this one.
+    reached: Revision,
+}
+
+struct Server<'a> {
+    replica: &'a dyn Replica,
     connection: Connection,
     builder: FlatBufferBuilder<'static>,
-    working: FuturesUnordered<BoxFuture<'static, (u64, Done)>>,
-    watches: BTreeMap<u64, Watch>,
+    working: FuturesUnordered<LocalBoxFuture<'a, (u64, Done)>>,
+    watches: BTreeMap<u64, Watched>,
+    /// One reading of the changes serves all the watches. It is for those after this revision.
+    following: Option<(Revision, Reply<'a, Option<Changes>>)>,
     silence: Sleep,
 }
 
-impl Server {
+impl Server<'_> {
     async fn run(mut self) -> Broken {
         let mut pacer = Pacer::new();
         loop {
@@ -78,6 +92,9 @@ impl Server {
                 self.finish(id, done);
                 return Poll::Ready(Ok(()));
             }
+            if self.poll_changes(cx)?.is_ready() {
+                return Poll::Ready(Ok(()));
+            }
             if self.working.len() < REQUESTS_MAX {
                 if let Some(frame) = self.connection.next_frame()? {
                     return Poll::Ready(Request::decode(&frame).map(|(id, it)| self.start(id, it)));
@@ -86,9 +103,6 @@ impl Server {
                     self.silence = time::sleep(SILENCE_MAX);
                     return Poll::Ready(Ok(()));
                 }
-            }
-            if self.forward_hint(cx) {
-                return Poll::Ready(Ok(()));
             }
         }
         let _ = self.connection.poll_flush(cx)?;
@@ -99,68 +113,101 @@ impl Server {
     }
 
     fn start(&mut self, id: u64, request: Request) {
-        if let Request::Unwatch = request {
-            self.watches.remove(&id);
-            return;
+        match request {
+            Request::Unwatch => drop(self.watches.remove(&id)),
+            request => {
+                let work = perform(self.replica, request);
+                self.working.push(Box::pin(work.map(move |done| {
+                    (
+                        id,
+                        done.unwrap_or_else(|why| Done::Respond(Response::Declined(why))),
+                    )
+                })));
+            }
         }
-        let metadata = self.metadata.clone();
-        self.working.push(Box::pin(async move {
-            let done = match perform(&metadata, request).await {
-                Ok(done) => done,
-                Err(MetadataError::Invalid(reason)) => Done::Respond(Response::Invalid(reason)),
-                // What is final for this process is not for the client, which outlives a restart.
-                Err(error) => {
-                    time::sleep(FAILURE_PAUSE).await;
-                    Done::Respond(Response::Unavailable(error.to_string()))
-                }
-            };
-            (id, done)
-        }));
     }
 
     fn finish(&mut self, id: u64, done: Done) {
         let response = match done {
             Done::Respond(response) => response,
             Done::Watching(_) if self.watches.len() >= WATCHES_MAX => {
-                Response::Invalid(format!("a client may have {WATCHES_MAX} watches at most"))
+                let reason = format!("a client may have {WATCHES_MAX} watches at most");
+                Response::Declined(Declined::Refused(reason))
             }
-            Done::Watching(watch) => {
-                self.watches.insert(id, watch);
-                Response::Yes
+            Done::Watching(watched) => {
+                let start = watched.reached;
+                self.watches.insert(id, watched);
+                Response::Watching(start)
             }
         };
         self.send(id, &response);
     }
 
-    /// Returns whether any watch had something to say.
-    fn forward_hint(&mut self, cx: &mut Context<'_>) -> bool {
-        let hint =
-            self.watches
-                .iter_mut()
-                .find_map(|(&id, watch)| match watch.poll_next_unpin(cx) {
-                    Poll::Ready(key) => Some((id, key)),
-                    Poll::Pending => None,
-                });
-        let Some((id, key)) = hint else {
-            return false;
+    fn watched(&self) -> Option<Revision> {
+        self.watches.values().map(|watch| watch.reached).min()
+    }
+
+    fn poll_changes(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        let Some(after) = self.watched() else {
+            self.following = None;
+            return Poll::Pending;
         };
-        if key.is_none() {
-            self.watches.remove(&id);
+        self.following.take_if(|(asked, _)| *asked != after);
+        let replica = self.replica;
+        let (_, next) = (self.following).get_or_insert_with(|| (after, replica.changes(after)));
+        let changes = std::task::ready!(next.poll_unpin(cx))?;
+        self.following = None;
+        for id in self.watches.keys().copied().collect::<Vec<_>>() {
+            let watch = self.watches.get_mut(&id).expect("it was just listed");
+            match watch.advance(after, changes.as_ref()) {
+                Some(keys) if keys.is_empty() => {}
+                Some(keys) => {
+                    let through = watch.reached;
+                    self.send(id, &Response::Changed { keys, through });
+                }
+                None => {
+                    // First, or the envelope would say that it has been told more than it has.
+                    self.send(id, &Response::Ended);
+                    self.watches.remove(&id);
+                }
+            }
         }
-        self.send(id, &key.map_or(Response::Ended, Response::Changed));
-        true
+        Poll::Ready(Ok(()))
     }
 
     fn send(&mut self, id: u64, response: &Response) {
+        let envelope = Envelope {
+            id,
+            applied: self.replica.applied(),
+            watched: self.watched().unwrap_or(Revision::NONE),
+        };
         self.connection
-            .send(response.encode(id, &mut self.builder), &[]);
+            .send(response.encode(envelope, &mut self.builder), &[]);
     }
 }
 
-async fn perform(metadata: &Metadata, request: Request) -> Result<Done, MetadataError> {
+impl Watched {
+    /// Its share of what changed after `after`, or `None` if it cannot go on.
+    fn advance(&mut self, after: Revision, changes: Option<&Changes>) -> Option<Vec<String>> {
+        let Some(changes) = changes else {
+            return (self.reached > after).then(Vec::new);
+        };
+        let keys = (changes.keys.iter())
+            .filter(|(revision, key)| *revision > self.reached && key.starts_with(&self.prefix));
+        let bytes: usize = keys.clone().map(|(_, key)| key.len()).sum();
+        if keys.clone().count() > BACKLOG_MAX || bytes > TXN_BYTES_MAX {
+            return None;
+        }
+        let keys = keys.map(|(_, key)| key.clone()).collect();
+        self.reached = self.reached.max(changes.through);
+        Some(keys)
+    }
+}
+
+async fn perform(replica: &dyn Replica, request: Request) -> Result<Done, Declined> {
     Ok(Done::Respond(match request {
         Request::Get(key) => {
-            let stored = metadata.get(&key).await?;
+            let stored = replica.get(key.clone()).await?;
             let rows = stored.map(|stored| (key, stored)).into_iter().collect();
             Response::Rows { rows, more: false }
         }
@@ -168,33 +215,54 @@ async fn perform(metadata: &Metadata, request: Request) -> Result<Done, Metadata
             prefix,
             from,
             limit,
-        } => page(metadata, prefix, from, limit).await?,
-        Request::Commit(txn) => match metadata.commit(txn).await {
-            Outcome::Applied(revision) => Response::Applied(revision),
-            Outcome::Rejected => Response::No,
-            Outcome::Unknown(error) => return Err(error),
-        },
-        Request::Grant(ttl) => Response::Granted(metadata.grant(ttl).await?),
-        Request::Renew(lease) => match metadata.renew(lease).await? {
+        } => page(replica, prefix, from, limit).await?,
+        Request::Write(id, write) => {
+            check(&write).map_err(Declined::Refused)?;
+            replica.write(id, write).await?.into()
+        }
+        Request::Renew(lease) => match replica.renew(lease).await? {
             true => Response::Yes,
             false => Response::No,
         },
-        Request::Revoke(lease) => metadata.revoke(lease).await.map(|()| Response::Yes)?,
-        Request::Watch(prefix) => return metadata.watch(&prefix).await.map(Done::Watching),
+        Request::Watch { prefix, after } => {
+            let reached = match after {
+                Some(reached) => reached,
+                None => replica.revision().await?,
+            };
+            return Ok(Done::Watching(Watched { prefix, reached }));
+        }
+        Request::Report => Response::Report(replica.report()),
+        Request::Add(address) => replica.add(address).await.map(|()| Response::Yes)?,
+        Request::Remove(member) => replica.remove(member).await.map(|()| Response::Yes)?,
         Request::Unwatch => unreachable!("it needs no work"),
     }))
 }
 
+/// What enters the log reaches every member, so no client is trusted to have checked it.
+fn check(write: &Write) -> Result<(), String> {
+    match write {
+        Write::Commit(txn) => txn.check_limits().map_err(|error| match error {
+            MetadataError::Invalid(reason) => reason,
+            other => other.to_string(),
+        }),
+        Write::Grant(Lease { id, ttl })
+            if id.0 == 0 || !(1..=TTL_SECONDS_MAX).contains(&ttl.as_secs()) =>
+        {
+            Err(format!(
+                "a lease needs an id, and from 1 to {TTL_SECONDS_MAX} seconds"
+            ))
+        }
+        Write::Grant(_) | Write::Revoke(_) => Ok(()),
+    }
+}
+
 async fn page(
-    metadata: &Metadata,
+    replica: &dyn Replica,
     prefix: String,
     from: String,
     limit: usize,
-) -> Result<Response, MetadataError> {
-    let mut rows = metadata
-        .store
-        .list(prefix, from, limit.min(PAGE_ROWS_MAX))
-        .await?;
+) -> Result<Response, Declined> {
+    let mut rows = replica.list(prefix, from, limit.min(PAGE_ROWS_MAX)).await?;
     let mut more = limit > PAGE_ROWS_MAX && rows.len() == PAGE_ROWS_MAX;
     let mut bytes = 0;
     let last = rows.iter().position(|(key, stored)| {
@@ -202,7 +270,7 @@ async fn page(
         bytes > PAGE_BYTES
     });
     if let Some(last) = last {
-        more |= last + 1 < rows.len();
+        more = true;
         rows.truncate(last + 1);
     }
     Ok(Response::Rows { rows, more })

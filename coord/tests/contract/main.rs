@@ -2,7 +2,6 @@
 
 mod etcd;
 mod membership;
-mod served;
 mod zookeeper;
 
 use std::time::Duration;

@@ -8,7 +8,7 @@ use futures::future::{Either, select};
 use geminga_shard::Shards;
 use geminga_shard::sync::Stop;
 
-use crate::node::{self, Options, Store};
+use crate::node::{Footing, Options, Store};
 use crate::server::{Life, Ready};
 
 pub(crate) fn launch(shards: Shards, options: Options, store: Store) -> Result<Life> {
@@ -36,10 +36,16 @@ async fn live(
     ready: oneshot::Sender<Ready>,
     stop: Stop,
 ) -> Result<()> {
+    let footing = Footing::lay(shards, options, store).await?;
     // The start may wait for ever, and can be cut short anywhere, as a crash would.
-    let node = match select(pin!(node::start(shards, options, store)), stop.wait()).await {
+    let (starting, failed) = (pin!(footing.clone().start()), pin!(footing.failed()));
+    let node = match select(starting, select(failed, stop.wait())).await {
         Either::Left((started, _)) => started?,
-        Either::Right(_) => return Ok(()),
+        Either::Right((Either::Left((failure, _)), _)) => bail!(failure),
+        Either::Right((Either::Right(_), _)) => {
+            footing.close().await;
+            return Ok(());
+        }
     };
     let services = node.services();
     drop(ready.send(Ready {

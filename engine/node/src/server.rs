@@ -25,6 +25,8 @@ use geminga_shard::{ShardId, Shards, ShardsConfig};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tracing::{Level, field, info, warn};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::config::{Config, Keys, Membership, MetadataUrl, Roles};
 use crate::directories::Directories;
@@ -67,12 +69,21 @@ pub fn run_node(config: Config) -> Result<()> {
 }
 
 fn run(config: Config, membership: Option<Membership>) -> Result<()> {
+    let level = Level::from(config.keys.log_level);
+    // It reports every missed heartbeat as an error. The coord role logs what matters.
+    let raft = LevelFilter::from(Some(level).filter(|&level| level >= Level::DEBUG));
     tracing_subscriber::fmt()
-        .with_max_level(Level::from(config.keys.log_level))
+        .with_max_level(level)
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_target(false)
         .log_internal_errors(false)
+        .finish()
+        .with(
+            Targets::new()
+                .with_default(level)
+                .with_target("openraft", raft),
+        )
         .init();
     machine::confine_to(&config.resources.cpus)?;
     machine::raise_descriptor_limit()?;
@@ -172,7 +183,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                     Store::At(etcd.insert(Etcd::start(&members, &keys.etcd)?).metadata())
                 }
                 (Some(metadata), MetadataUrl::Coord(_)) => Store::At(metadata),
-                (None, MetadataUrl::Coord(address)) => Store::Behind(address),
+                (None, MetadataUrl::Coord(seeds)) => Store::Coord { seeds },
             };
             let first = http_address.or(https_address).expect("one port is open");
             let options = membership.options(&keys, options, first.port());

@@ -1,6 +1,6 @@
 //! The keys that only a cluster's node has.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -77,7 +77,7 @@ impl From<Roles> for String {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum MetadataUrl {
-    Coord(String),
+    Coord(Vec<String>),
     Etcd(Vec<String>),
 }
 
@@ -85,7 +85,8 @@ impl TryFrom<String> for MetadataUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        const FIX: &str = "expected coord://HOST:PEER_PORT or etcd://HOST:PORT[,HOST:PORT...]";
+        const FIX: &str =
+            "expected coord://HOST:PEER_PORT[,...] or etcd://HOST:PORT[,HOST:PORT...]";
         let (scheme, list) = text
             .trim()
             .trim_end_matches('/')
@@ -104,10 +105,12 @@ impl TryFrom<String> for MetadataUrl {
             .map(address)
             .collect::<Option<_>>()
             .ok_or(FIX)?;
-        match (scheme, &addresses[..]) {
-            ("coord", [only]) => Ok(Self::Coord(only.clone())),
-            ("coord", _) => Err("expected one coord address, since that role is not replicated"),
-            ("etcd", _) => Ok(Self::Etcd(addresses)),
+        let is_repeat = |index: usize| addresses[..index].contains(&addresses[index]);
+        match scheme {
+            // Most likely a slip, which would leave the group smaller than was meant.
+            "coord" if (0..addresses.len()).any(is_repeat) => Err("expected each address once"),
+            "coord" => Ok(Self::Coord(addresses)),
+            "etcd" => Ok(Self::Etcd(addresses)),
             _ => Err(FIX),
         }
     }
@@ -116,7 +119,7 @@ impl TryFrom<String> for MetadataUrl {
 impl From<MetadataUrl> for String {
     fn from(url: MetadataUrl) -> Self {
         match url {
-            MetadataUrl::Coord(address) => format!("coord://{address}"),
+            MetadataUrl::Coord(addresses) => format!("coord://{}", addresses.join(",")),
             MetadataUrl::Etcd(addresses) => format!("etcd://{}", addresses.join(",")),
         }
     }
@@ -161,7 +164,7 @@ pub struct PeerKeys {
 impl PeerKeys {
     fn transport(
         &self,
-        shard_port_base: Option<u16>,
+        first_shard_port: Option<u16>,
         clients_ca: Option<&Path>,
     ) -> Result<Transport> {
         let files = [&self.ca_file, &self.cert_file, &self.key_file];
@@ -184,8 +187,7 @@ impl PeerKeys {
             TransportName::Tls => Transport::Tls(credentials("tls")?),
             TransportName::Quic => Transport::Quic(Quic {
                 credentials: credentials("quic")?,
-                // Shard 0 has the peer port.
-                first_shard_port: shard_port_base.map(|base| base.saturating_add(1)),
+                first_shard_port,
             }),
         })
     }
@@ -281,17 +283,19 @@ impl Keys {
                 );
             }
         }
-        // Otherwise it would found a second cluster of the same name.
-        if let (true, MetadataUrl::Coord(address)) = (roles.coord, &metadata) {
-            ensure!(
-                *address == format!("{host}:{peer_port}")
-                    || leads_here(address, self.bind.0, peer_port),
-                "--metadata names {address}, but this node is {host}:{peer_port}; only one node may \
-                 have the coord role, and it must name itself"
-            );
-        }
+        ensure!(
+            !roles.coord || peer_port != 0,
+            "the coord role needs a fixed --peer-port, since the other nodes remember it"
+        );
         let clients_ca = self.tls.client_ca_file.as_deref();
-        let transport = self.peer.transport(self.shard_port_base, clients_ca)?;
+        // Without plain ports, other clusters' QUIC has the first run of numbers.
+        let taken = if self.tls.only && self.tls.quic {
+            count as u16
+        } else {
+            0
+        };
+        let first_udp_port = self.shard_port_base.map(|base| base.saturating_add(taken));
+        let transport = self.peer.transport(first_udp_port, clients_ca)?;
         if transport.credentials().is_none() {
             const FIX: &str = "set peer.transport to tls or quic, with";
             ensure!(
@@ -312,13 +316,4 @@ impl Keys {
             transport,
         })
     }
-}
-
-fn leads_here(address: &str, bound: IpAddr, port: u16) -> bool {
-    let is_here = |it: SocketAddr| match bound.is_unspecified() {
-        true => UdpSocket::bind((it.ip(), 0)).is_ok(),
-        false => it.ip() == bound,
-    };
-    let mut resolved = address.to_socket_addrs().into_iter().flatten();
-    resolved.any(|it| it.port() == port && is_here(it))
 }

@@ -1,30 +1,33 @@
 //! Wires the roles of a cluster's node together, on real or simulated shards.
 //!
-//! The executor that calls [`start`] keeps the lease, the mirrors and the planning of repair. It is
-//! not a shard, so no load on the data path can make the node look dead.
+//! The executor that calls [`start`] keeps the lease, the mirrors, the planning of repair and the
+//! coord role. It is not a shard, so no load on the data path can make the node look dead.
 
 mod broker;
+mod footing;
 mod peer_port;
 mod shard;
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::channel::oneshot;
-use futures::future::join_all;
+use futures::future::{join_all, select};
 use geminga_admin::metrics::{Probe, Sources};
 use geminga_bookie::{BookieId, BookieSeed, OpenError, Redundancy, Storage};
 use geminga_broker::BrokerHandle;
-use geminga_coord::{Metadata, MetadataError, Session, served};
+use geminga_coord::{Metadata, MetadataError, Session};
 use geminga_ledger_client::repair::{self, Keeper, Repair, Throttle};
 use geminga_ledger_client::{Advert, Announcer, Roster};
-use geminga_netproto::peer::{Dialer, Identity, Transport};
+use geminga_netproto::peer::{Identity, Transport};
 use geminga_shard::sync::Stop;
-use geminga_shard::{Budget, BufferPool, PerShard, Remote, ShardId, Shards, spawn, time};
+use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards, spawn, time};
 use tracing::warn;
 
+pub use self::footing::{Footing, Store};
 use crate::config::Roles;
 use crate::wiring::{self, Failure};
 
@@ -34,9 +37,6 @@ const RETRY_AFTER: Duration = Duration::from_millis(200);
 /// store. What is left undone, the next owner recovers.
 const HAND_OVER_TIME_MAX: Duration = Duration::from_secs(10);
 const FAREWELL_TIME_MAX: Duration = Duration::from_secs(1);
-
-/// For the connections of the metadata service, which pace themselves.
-const CONTROL_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub struct Options {
@@ -54,20 +54,13 @@ pub struct Options {
     pub repair: repair::Config,
 }
 
-/// Where the cluster's metadata is.
-pub enum Store {
-    /// In etcd, or with the coord role in this process.
-    At(Metadata),
-    /// With the coord role of the node at this address.
-    Behind(String),
-}
-
 /// A running node.
 pub struct Node {
     pub broker: Option<BrokerHandle>,
     pub roster: Roster,
     pub peer_address: SocketAddr,
     site: Site,
+    footing: Footing,
     shard_tasks: Vec<Remote<()>>,
 }
 
@@ -94,60 +87,56 @@ struct Site {
 
 /// Returns once every role is served. It waits for the metadata store, however long that takes.
 pub async fn start(shards: Shards, options: Options, store: Store) -> Result<Node> {
-    let stopped = Stop::new();
-    let mut identity = Identity {
-        cluster_name: options.base.cluster_name.clone(),
-        cluster_id: None,
-    };
-    let introduced = Stop::new();
-    let stranger = store.connect(&options, &identity, &introduced);
-    let bookies = match options.roles.bookie {
-        true => open_storage(&shards, &options, &stranger).await?,
-        false => Vec::new(),
-    };
-    let name = &identity.cluster_name;
-    let learn_id = async || geminga_bookie::cluster_id(&stranger, name).await;
-    identity.cluster_id = Some(patiently(learn_id, is_store_away).await?);
-    introduced.stop();
-
-    // Naming the id from now on keeps a replaced store from passing for this cluster's.
-    let metadata = store.connect(&options, &identity, &stopped);
-    let peer_sixteenths = shard::peer_sixteenths(options.roles).max(1);
-    let peer_pool = |_| options.base.pool(peer_sixteenths, shards.count());
-    let site = Site {
-        peer_pools: (0..shards.count()).map(peer_pool).collect(),
-        session: Session::new(metadata.clone(), options.lease),
-        roster: Roster::new(metadata.clone()),
-        keepers: PerShard::new(shards.clone()),
-        probes: PerShard::new(shards.clone()),
-        throttle: Throttle::new(&options.repair),
-        failure: Failure::default(),
-        leaving: Stop::new(),
-        stopping: Stop::new(),
-        stopped,
-        options,
-        shards,
-        identity,
-        metadata,
-    };
-    spawn(site.session.clone().run());
-    spawn(site.roster.clone().follow(site.stopped.clone()));
-    site.roster.loaded().await;
-    site.start_roles(bookies).await
+    Footing::lay(shards, options, store).await?.start().await
 }
 
-impl Store {
-    fn connect(&self, options: &Options, identity: &Identity, stop: &Stop) -> Metadata {
-        match self {
-            Self::At(metadata) => metadata.clone(),
-            Self::Behind(address) => {
-                let pool = BufferPool::new(Budget::new(CONTROL_BYTES));
-                let dialer = Dialer::new(identity.clone(), options.transport.clone(), pool);
-                let (metadata, driver) = served::connect(dialer, address.clone(), stop.clone());
-                spawn(driver);
-                metadata
-            }
+impl Footing {
+    /// The rest of [`start`].
+    pub async fn start(self) -> Result<Node> {
+        let Self {
+            options,
+            shards,
+            metadata,
+            mut identity,
+            ..
+        } = self.clone();
+        let bookies = match options.roles.bookie {
+            true => open_storage(&shards, &options, &metadata).await?,
+            false => Vec::new(),
+        };
+        let session = Session::new(metadata.clone(), options.lease);
+        // The coord role alone writes nothing, so that a backup can be restored into its store.
+        if options.roles.bookie || options.roles.broker {
+            let name = &identity.cluster_name;
+            let learn_id = async || geminga_bookie::cluster_id(&metadata, name).await;
+            identity.cluster_id = Some(patiently(learn_id, is_store_away).await?);
+            spawn(session.clone().run());
+        } else {
+            let reach = async || metadata.list("", None, 0).await;
+            patiently(reach, |error| {
+                matches!(error, MetadataError::Unavailable(_))
+            })
+            .await?;
         }
+        let site = Site {
+            peer_pools: self.port.pools.clone(),
+            roster: Roster::new(metadata.clone()),
+            keepers: PerShard::new(shards.clone()),
+            probes: PerShard::new(shards.clone()),
+            throttle: Throttle::new(&options.repair),
+            failure: Failure::default(),
+            leaving: Stop::new(),
+            stopping: Stop::new(),
+            stopped: Stop::new(),
+            session,
+            options,
+            shards,
+            identity,
+            metadata,
+        };
+        spawn(site.roster.clone().follow(site.stopped.clone()));
+        site.roster.loaded().await;
+        site.start_roles(bookies, self).await
     }
 }
 
@@ -192,7 +181,7 @@ async fn patiently<T, E: Display>(
 }
 
 impl Site {
-    async fn start_roles(self, bookies: Vec<BookieSeed>) -> Result<Node> {
+    async fn start_roles(self, bookies: Vec<BookieSeed>, footing: Footing) -> Result<Node> {
         let bookie = bookies.first().map(BookieSeed::id);
         let (broker, brokers) = match self.options.roles.broker {
             true => self
@@ -216,7 +205,8 @@ impl Site {
             is_ready.await.context("a shard ended while starting")??;
         }
         let handle = broker.as_ref().map(|planned| planned.handle.clone());
-        let peer_address = self.open_peer_port(bookie, handle).await?;
+        footing.port.admit(self.clone(), bookie, handle);
+        let peer_address = footing.port.address;
         if let Some(bookie) = bookie {
             self.announce(bookie, peer_address.port()).await?;
         }
@@ -229,6 +219,7 @@ impl Site {
             roster: self.roster.clone(),
             peer_address,
             site: self,
+            footing,
             shard_tasks,
         })
     }
@@ -281,7 +272,7 @@ impl Node {
     pub fn services(&self) -> geminga_admin::Services {
         let Site { options, .. } = &self.site;
         // The little that brokers send each other has no share of the budget.
-        let has_share = options.roles.bookie || options.roles.coord;
+        let has_share = options.roles.bookie;
         let peer_pools = has_share.then(|| self.site.peer_pools.clone());
         geminga_admin::Services {
             broker: self.broker.clone(),
@@ -298,12 +289,17 @@ impl Node {
     /// Resolves once a write or sync has failed. Nothing more is confirmed, and only a restart
     /// can tell what the disk holds.
     pub async fn failed(&self) -> String {
-        self.site.failure.reason().await
+        let (bookie, coord) = (
+            pin!(self.site.failure.reason()),
+            pin!(self.footing.failed()),
+        );
+        select(bookie, coord).await.factor_first().0
     }
 
     /// Hands the topics over, leaves the cluster, and closes the storage.
     pub async fn stop(self) {
         let site = self.site;
+        self.footing.announce_stop(&site.session);
         if let Some(broker) = &self.broker
             && time::timeout(HAND_OVER_TIME_MAX, broker.stop())
                 .await
@@ -321,5 +317,7 @@ impl Node {
         site.stopping.stop();
         join_all(self.shard_tasks).await;
         site.stopped.stop();
+        self.footing.outlast_stopping_nodes().await;
+        self.footing.close().await;
     }
 }

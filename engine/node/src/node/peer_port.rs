@@ -1,58 +1,106 @@
 //! The services behind a node's peer port.
+//!
+//! The port is open for the whole of the node's life, since the metadata store may need this node
+//! before it can start its other roles, and while they stop.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use geminga_bookie::BookieId;
 use geminga_broker::BrokerHandle;
-use geminga_coord::served;
 use geminga_ledger_client::serve_bookie;
-use geminga_netproto::peer::{self, Acceptor, Connection, Server, Service};
-use geminga_shard::{BufferPool, ShardId};
+use geminga_netproto::peer::{self, Acceptor, Connection, Desk, Identity, Server, Service};
+use geminga_shard::sync::Stop;
+use geminga_shard::{BufferPool, ShardId, Shards};
 
-use super::Site;
+use super::{Options, Site, shard};
 
-struct Services {
+#[derive(Clone)]
+pub(super) struct PeerPort {
+    pub address: SocketAddr,
+    /// For each shard, what other nodes send to it and read from it.
+    pub pools: Vec<BufferPool>,
+    services: Arc<Services>,
+}
+
+/// What the shards serve, once they do.
+#[derive(Default)]
+struct Services(OnceLock<Started>);
+
+struct Started {
     site: Site,
     bookie: Option<BookieId>,
     broker: Option<BrokerHandle>,
-    pools: Vec<BufferPool>,
+}
+
+impl PeerPort {
+    /// `desk` is what the calling executor serves itself.
+    pub fn open(
+        shards: &Shards,
+        options: &Options,
+        identity: Identity,
+        desk: Rc<dyn Desk>,
+        stop: Stop,
+    ) -> std::io::Result<Self> {
+        let sixteenths = shard::peer_sixteenths(options.roles).max(1);
+        let pool = |_| options.base.pool(sixteenths, shards.count());
+        let pools: Vec<_> = (0..shards.count()).map(pool).collect();
+        let services = Arc::new(Services::default());
+        let server = Server {
+            identity,
+            transport: options.transport.clone(),
+            shards: shards.clone(),
+            pools: pools.clone(),
+            acceptor: services.clone(),
+        };
+        let address = SocketAddr::new(options.base.bind.ip(), options.peer_port);
+        Ok(Self {
+            address: peer::listen_apart(address, server, desk, stop)?.local_addr(),
+            pools,
+            services,
+        })
+    }
+
+    pub fn admit(&self, site: Site, bookie: Option<BookieId>, broker: Option<BrokerHandle>) {
+        self.services.0.get_or_init(|| Started {
+            site,
+            bookie,
+            broker,
+        });
+    }
 }
 
 impl Acceptor for Services {
     fn shard_for(&self, service: &Service) -> Result<ShardId, String> {
         let lacks = |role| format!("this node does not have the {role} role");
-        match (service, self.bookie) {
-            (Service::Coord, _) if self.site.options.roles.coord => Ok(ShardId(0)),
-            (Service::Broker { slot }, _) if self.broker.is_some() => {
-                Ok(slot.shard(self.pools.len()))
-            }
-            (_, Some(bookie)) => service.bookie_shard(bookie.0, self.pools.len()),
-            (Service::Bookie { .. }, None) => Err(lacks("bookie")),
-            (Service::Broker { .. }, None) => Err(lacks("broker")),
-            (Service::Coord | Service::Raft, None) => Err(lacks("coord")),
+        if let Service::Coord | Service::Raft = service {
+            return Err(lacks("coord"));
+        }
+        let started = self.0.get().ok_or("this node is still starting")?;
+        if started.site.stopping.is_stopped() {
+            return Err("this node is stopping".to_owned());
+        }
+        let shards = started.site.shards.count();
+        match (service, started.bookie) {
+            (Service::Broker { slot }, _) if started.broker.is_some() => Ok(slot.shard(shards)),
+            (Service::Broker { .. }, _) => Err(lacks("broker")),
+            (_, Some(bookie)) => service.bookie_shard(bookie.0, shards),
+            (_, None) => Err(lacks("bookie")),
         }
     }
 
     fn serve(&self, service: Service, connection: Connection) -> LocalBoxFuture<'static, ()> {
-        let site = &self.site;
-        let slot = match service {
-            Service::Bookie { slot, .. } => slot,
-            Service::Broker { .. } => {
-                let broker = self.broker.clone().expect("only a broker admits it");
-                return broker.serve_peer(connection).boxed_local();
-            }
-            Service::Coord | Service::Raft => {
-                let (metadata, stop) = (site.metadata.clone(), site.stopped.clone());
-                return served::serve(metadata, connection, stop).boxed_local();
-            }
+        let Started { site, broker, .. } = self.0.get().expect("nothing is admitted before");
+        let Service::Bookie { slot, .. } = service else {
+            let broker = broker.clone().expect("only a broker admits it");
+            return broker.serve_peer(connection).boxed_local();
         };
-        let shard = slot.shard(self.pools.len());
+        let shard = slot.shard(site.shards.count());
         let (pool, stop) = (
-            self.pools[usize::from(shard.0)].clone(),
+            site.peer_pools[usize::from(shard.0)].clone(),
             site.stopping.clone(),
         );
         let keeper = site.keepers.get(shard);
@@ -63,37 +111,8 @@ impl Acceptor for Services {
         }
         .boxed_local()
     }
-}
 
-impl Site {
-    pub(super) async fn open_peer_port(
-        &self,
-        bookie: Option<BookieId>,
-        broker: Option<BrokerHandle>,
-    ) -> Result<SocketAddr> {
-        let options = &self.options;
-        let pools = self.peer_pools.clone();
-        let server = Server {
-            identity: self.identity.clone(),
-            transport: options.transport.clone(),
-            shards: self.shards.clone(),
-            pools: pools.clone(),
-            acceptor: Arc::new(Services {
-                site: self.clone(),
-                bookie,
-                broker,
-                pools,
-            }),
-        };
-        let (address, stop) = (
-            SocketAddr::new(options.base.bind.ip(), options.peer_port),
-            self.stopping.clone(),
-        );
-        let listen = async move || {
-            peer::listen(address, server, stop)
-                .await
-                .map(|it| it.local_addr())
-        };
-        Ok(self.shards.spawn_on(ShardId(0), listen).await?)
+    fn cluster_id(&self) -> Option<u128> {
+        self.0.get()?.site.identity.cluster_id
     }
 }

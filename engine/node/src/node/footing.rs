@@ -1,0 +1,135 @@
+//! What a node has before its broker and bookie start, and until they have stopped: the peer port,
+//! its way to the metadata store, and any member of that store.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use geminga_coord::{Metadata, Session, served};
+use geminga_netproto::peer::{Connection, Desk, Dialer, Identity, Service};
+use geminga_shard::sync::Stop;
+use geminga_shard::{Budget, BufferPool, Shards, spawn, time};
+
+use super::peer_port::PeerPort;
+use super::{HAND_OVER_TIME_MAX, Options};
+
+/// For the connections of the metadata store, which pace themselves.
+const CONTROL_BYTES: usize = 8 << 20;
+
+/// A node that is stopping has a key here, under its lease.
+const STOPPING_PREFIX: &str = "/stopping/";
+const STOPPING_CHECK_EVERY: Duration = Duration::from_millis(20);
+const STOPPING_CHECK_TIME_MAX: Duration = Duration::from_millis(500);
+
+/// Where the cluster's metadata is.
+pub enum Store {
+    /// In a store of another kind.
+    At(Metadata),
+    /// With the nodes that have the coord role.
+    Coord {
+        /// Those that `--metadata` names.
+        seeds: Vec<String>,
+    },
+}
+
+/// It stays on the executor that laid it.
+#[derive(Clone)]
+pub struct Footing {
+    /// If the store is the coord role's.
+    pub client: Option<served::Client>,
+    pub(super) metadata: Metadata,
+    pub(super) port: PeerPort,
+    /// It has no cluster id, which only the store can tell.
+    pub(super) identity: Identity,
+    pub(super) options: Options,
+    pub(super) shards: Shards,
+    closed: Stop,
+}
+
+impl Footing {
+    /// It waits for no other node.
+    pub async fn lay(shards: Shards, options: Options, store: Store) -> Result<Self> {
+        let (closed, pool) = (Stop::new(), BufferPool::new(Budget::new(CONTROL_BYTES)));
+        let identity = Identity {
+            cluster_name: options.base.cluster_name.clone(),
+            cluster_id: None,
+        };
+        let (metadata, client) = match store {
+            Store::At(metadata) => (metadata, None),
+            Store::Coord { seeds } => {
+                let dialer = Dialer::new(identity.clone(), options.transport.clone(), pool.clone());
+                let (client, driver) = served::connect(dialer, seeds, closed.clone());
+                spawn(driver);
+                (client.metadata(), Some(client))
+            }
+        };
+        let desk = Rc::new(Coord { pool });
+        let port = PeerPort::open(&shards, &options, identity.clone(), desk, closed.clone())?;
+        Ok(Self {
+            client,
+            metadata,
+            port,
+            identity,
+            options,
+            shards,
+            closed,
+        })
+    }
+
+    /// Resolves if the coord role can go on no longer.
+    pub async fn failed(&self) -> String {
+        std::future::pending().await
+    }
+
+    /// Asks members that stop meanwhile to serve this node until its `session` ends. Should they
+    /// be gone already, the node does not wait for them.
+    pub(super) fn announce_stop(&self, session: &Session) {
+        if let Some(client) = &self.client {
+            let (host, port) = (&self.options.host, self.port.address.port());
+            session.publish(
+                format!("{STOPPING_PREFIX}{host}:{port}"),
+                Default::default(),
+            );
+            client.hurry();
+        }
+    }
+
+    /// When a whole cluster is stopped at once, its quorum lasts until every topic is closed.
+    pub(super) async fn outlast_stopping_nodes(&self) {
+        let is_needed = async || {
+            let stopping = self.metadata.list(STOPPING_PREFIX, None, 1);
+            let stopping = time::timeout(STOPPING_CHECK_TIME_MAX, stopping).await;
+            matches!(stopping, Ok(Ok(nodes)) if !nodes.is_empty())
+        };
+        let deadline = time::now() + HAND_OVER_TIME_MAX;
+        while self.options.roles.coord && time::now() < deadline && is_needed().await {
+            time::sleep(STOPPING_CHECK_EVERY).await;
+        }
+    }
+
+    /// Passes on the leadership, if this node has it, and closes the store and the port.
+    pub async fn close(&self) {
+        self.closed.stop();
+    }
+}
+
+/// The services of the coord role.
+struct Coord {
+    pool: BufferPool,
+}
+
+impl Desk for Coord {
+    fn pool(&self) -> &BufferPool {
+        &self.pool
+    }
+
+    fn serves(&self, _: &Service) -> bool {
+        false
+    }
+
+    fn serve(&self, _: Service, _: Connection) -> LocalBoxFuture<'static, ()> {
+        async {}.boxed_local()
+    }
+}
