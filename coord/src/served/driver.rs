@@ -275,7 +275,6 @@ impl<'a> Driver<'a> {
         let id = envelope.id;
         self.applied = self.applied.max(envelope.applied);
         match response {
-            Response::Declined(Declined::NotLeader) => return Err(Declined::NotLeader.into()),
             Response::Report(report) if report.state == State::Leader => {
                 self.term = self.term.max(report.term);
                 self.directory.borrow_mut().follow(&report);
@@ -304,13 +303,14 @@ impl<'a> Driver<'a> {
         };
         let result = match response {
             Response::Declined(Declined::Refused(reason)) => Err(MetadataError::Invalid(reason)),
-            Response::Declined(why) if call.changes_members() => {
+            Response::Declined(why @ Declined::Unavailable(_)) if call.changes_members() => {
                 Err(MetadataError::Unavailable(blame(&link.address, why)))
             }
+            // A leader says this too when one heartbeat is late, so the connection is kept.
             Response::Declined(why) => {
                 (call.is_put_off, call.excuse) = (true, Some(blame(&link.address, why)));
                 self.calls.insert(id, call);
-                return;
+                return self.begin_search(None);
             }
             // It was never applied, and only went out with an old index, as after a pause.
             Response::Forgotten if call.copies_sent == 1 => {
@@ -426,7 +426,7 @@ impl<'a> Driver<'a> {
         (self.term, self.applied) = (report.term, self.applied.max(report.applied));
         let mut unsent = VecDeque::new();
         for (&id, call) in &mut self.calls {
-            call.is_put_off = false;
+            (call.is_put_off, call.excuse) = (false, None);
             match call.request {
                 Request::Renew(_) => unsent.push_front(id),
                 _ => unsent.push_back(id),
@@ -479,6 +479,7 @@ impl<'a> Driver<'a> {
         let is_suspect = self
             .owed_since()
             .is_some_and(|it| now - it >= SUSPICION_AFTER);
+        let is_suspect = is_suspect || self.calls.values().any(|call| call.excuse.is_some());
         let is_needed = !self.calls.is_empty() || !self.watches.is_empty();
         match is_suspect || (self.link.is_none() && is_needed) {
             true => self.begin_search(None),

@@ -20,6 +20,7 @@ use geminga_coord::embedded::Embedded;
 use geminga_coord::etcd::Etcd;
 use geminga_netproto::peer::{Credentials, Transport};
 use geminga_netproto::tls::{Acceptor, Scheme};
+use geminga_raft::StoreFile;
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, Shards, ShardsConfig};
 use rustix::process::Signal;
@@ -136,10 +137,12 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         let make_room = async move || Storage::make_room(&directory).await;
         shards.spawn_on(ShardId(0), make_room).await?;
     }
-    let embedded = roles
-        .coord
-        .then(|| Embedded::open(keys.data_dir.join(METADATA_FILE)))
-        .transpose()?;
+    let store_path = keys.data_dir.join(METADATA_FILE);
+    let (embedded, file) = match &membership {
+        None => (Some(Embedded::open(store_path)?), None),
+        Some(_) if roles.coord => (None, Some(Box::new(StoreFile::open(store_path)?))),
+        Some(_) => (None, None),
+    };
     let options = wiring::Options {
         cluster_name: keys.cluster_name.0.clone(),
         bind: SocketAddr::new(keys.bind.0, keys.port),
@@ -178,12 +181,11 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     let mut life = match membership {
         None => launch_standalone(&shards, options, own_store.expect("it has every role")),
         Some(membership) => {
-            let store = match (own_store, membership.metadata.clone()) {
-                (_, MetadataUrl::Etcd(members)) => {
+            let store = match membership.metadata.clone() {
+                MetadataUrl::Etcd(members) => {
                     Store::At(etcd.insert(Etcd::start(&members, &keys.etcd)?).metadata())
                 }
-                (Some(metadata), MetadataUrl::Coord(_)) => Store::At(metadata),
-                (None, MetadataUrl::Coord(seeds)) => Store::Coord { seeds },
+                MetadataUrl::Coord(seeds) => Store::Coord { seeds, file },
             };
             let first = http_address.or(https_address).expect("one port is open");
             let options = membership.options(&keys, options, first.port());

@@ -4,11 +4,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use geminga_coord::{Metadata, Session, served};
-use geminga_netproto::peer::{Connection, Desk, Dialer, Identity, Service};
+use geminga_netproto::peer::{Connection, Desk, Dialer, Identity, Service, Transport};
+use geminga_raft::{Group, Settings, StoreFile, Tuning};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, Shards, spawn, time};
 
@@ -31,6 +32,8 @@ pub enum Store {
     Coord {
         /// Those that `--metadata` names.
         seeds: Vec<String>,
+        /// If this node has the role.
+        file: Option<Box<StoreFile>>,
     },
 }
 
@@ -39,6 +42,8 @@ pub enum Store {
 pub struct Footing {
     /// If the store is the coord role's.
     pub client: Option<served::Client>,
+    /// If this node has that role.
+    pub member: Option<Group>,
     pub(super) metadata: Metadata,
     pub(super) port: PeerPort,
     /// It has no cluster id, which only the store can tell.
@@ -56,19 +61,28 @@ impl Footing {
             cluster_name: options.base.cluster_name.clone(),
             cluster_id: None,
         };
-        let (metadata, client) = match store {
-            Store::At(metadata) => (metadata, None),
-            Store::Coord { seeds } => {
+        let (metadata, client, member) = match store {
+            Store::At(metadata) => (metadata, None, None),
+            Store::Coord { seeds, file } => {
                 let dialer = Dialer::new(identity.clone(), options.transport.clone(), pool.clone());
+                let member = match file {
+                    Some(file) => Some(start_member(*file, &options, &seeds, &dialer).await?),
+                    None => None,
+                };
                 let (client, driver) = served::connect(dialer, seeds, closed.clone());
                 spawn(driver);
-                (client.metadata(), Some(client))
+                (client.metadata(), Some(client), member)
             }
         };
-        let desk = Rc::new(Coord { pool });
+        let desk = Rc::new(Coord {
+            member: member.clone(),
+            pool,
+            stop: closed.clone(),
+        });
         let port = PeerPort::open(&shards, &options, identity.clone(), desk, closed.clone())?;
         Ok(Self {
             client,
+            member,
             metadata,
             port,
             identity,
@@ -80,12 +94,15 @@ impl Footing {
 
     /// Resolves if the coord role can go on no longer.
     pub async fn failed(&self) -> String {
-        std::future::pending().await
+        match &self.member {
+            Some(member) => member.failed().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Asks members that stop meanwhile to serve this node until its `session` ends. Should they
     /// be gone already, the node does not wait for them.
-    pub(super) fn announce_stop(&self, session: &Session) {
+    pub(super) async fn announce_stop(&self, session: &Session) {
         if let Some(client) = &self.client {
             let (host, port) = (&self.options.host, self.port.address.port());
             session.publish(
@@ -93,6 +110,9 @@ impl Footing {
                 Default::default(),
             );
             client.hurry();
+        }
+        if let Some(member) = &self.member {
+            member.hand_over().await;
         }
     }
 
@@ -104,20 +124,47 @@ impl Footing {
             matches!(stopping, Ok(Ok(nodes)) if !nodes.is_empty())
         };
         let deadline = time::now() + HAND_OVER_TIME_MAX;
-        while self.options.roles.coord && time::now() < deadline && is_needed().await {
+        while self.member.is_some() && time::now() < deadline && is_needed().await {
             time::sleep(STOPPING_CHECK_EVERY).await;
         }
     }
 
     /// Passes on the leadership, if this node has it, and closes the store and the port.
     pub async fn close(&self) {
+        if let Some(member) = &self.member {
+            member.stop().await;
+        }
         self.closed.stop();
     }
 }
 
+async fn start_member(
+    file: StoreFile,
+    options: &Options,
+    seeds: &[String],
+    dialer: &Dialer,
+) -> Result<Group> {
+    let tuning = match options.transport {
+        // The others learn only from its silence that their connection to this address is dead.
+        Transport::Quic(_) => Tuning {
+            lone_wait: Duration::from_secs(4),
+        },
+        Transport::Tcp | Transport::Tls(_) => Tuning::default(),
+    };
+    let settings = Settings {
+        own_address: format!("{}:{}", options.host, options.peer_port),
+        seeds: seeds.to_vec(),
+        dialer: dialer.clone(),
+        tuning,
+    };
+    Group::start(file, settings).await.map_err(Error::msg)
+}
+
 /// The services of the coord role.
 struct Coord {
+    member: Option<Group>,
     pool: BufferPool,
+    stop: Stop,
 }
 
 impl Desk for Coord {
@@ -125,11 +172,15 @@ impl Desk for Coord {
         &self.pool
     }
 
-    fn serves(&self, _: &Service) -> bool {
-        false
+    fn serves(&self, service: &Service) -> bool {
+        self.member.is_some() && matches!(service, Service::Coord | Service::Raft)
     }
 
-    fn serve(&self, _: Service, _: Connection) -> LocalBoxFuture<'static, ()> {
-        async {}.boxed_local()
+    fn serve(&self, service: Service, connection: Connection) -> LocalBoxFuture<'static, ()> {
+        let member = self.member.as_ref().expect("only a member admits it");
+        match service {
+            Service::Raft => member.serve_peer(connection),
+            _ => served::serve(member.replica(), connection, self.stop.clone()).boxed_local(),
+        }
     }
 }

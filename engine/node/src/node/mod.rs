@@ -299,7 +299,7 @@ impl Node {
     /// Hands the topics over, leaves the cluster, and closes the storage.
     pub async fn stop(self) {
         let site = self.site;
-        self.footing.announce_stop(&site.session);
+        self.footing.announce_stop(&site.session).await;
         if let Some(broker) = &self.broker
             && time::timeout(HAND_OVER_TIME_MAX, broker.stop())
                 .await
