@@ -2,6 +2,7 @@
 
 mod etcd;
 mod membership;
+mod served;
 mod zookeeper;
 
 use std::time::Duration;
