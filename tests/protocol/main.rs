@@ -22,4 +22,5 @@ mod schemas;
 mod seeking;
 mod shards;
 mod spreading;
+mod stopping;
 mod transactions;

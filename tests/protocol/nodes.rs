@@ -13,20 +13,14 @@ use geminga_shard::sim::{Host, Process};
 
 use crate::harness::options;
 
-/// `nodeINDEX`. The first has the only bookie.
-pub async fn start_node(cluster: &str, index: usize, store: &Simulated) -> (Process, BrokerHandle) {
-    let name = format!("node{index}");
-    let (host, mut base) = (Host::new(&name), options());
+pub fn node_options(cluster: &str, name: &str, host: Host, roles: Roles) -> node::Options {
+    let mut base = options();
     base.bind.set_ip(host.ip());
     base.cluster_name = cluster.into();
-    let options = node::Options {
+    node::Options {
         base,
-        roles: Roles {
-            broker: true,
-            bookie: index == 0,
-            coord: false,
-        },
-        host: name,
+        roles,
+        host: name.to_owned(),
         peer_port: 3181,
         http_port: 8080,
         shard_port_base: None,
@@ -35,7 +29,19 @@ pub async fn start_node(cluster: &str, index: usize, store: &Simulated) -> (Proc
         lease: Duration::from_secs(3),
         ledgers: Config::new(Quorum::new(1, 1, 1).unwrap()),
         repair: Default::default(),
+    }
+}
+
+/// `nodeINDEX`. The first has the only bookie.
+pub async fn start_node(cluster: &str, index: usize, store: &Simulated) -> (Process, BrokerHandle) {
+    let name = format!("node{index}");
+    let roles = Roles {
+        broker: true,
+        bookie: index == 0,
+        coord: false,
     };
+    let host = Host::new(&name);
+    let options = node_options(cluster, &name, host, roles);
     let (process, store) = (host.start(), Store::At(store.another_route().metadata()));
     let (started, broker) = futures::channel::oneshot::channel();
     process.spawn(async move {

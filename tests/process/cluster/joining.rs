@@ -160,8 +160,12 @@ fn bad_flags_get_one_line() {
             &["coord role", "etcd"],
         ),
         (
-            format!("{GOOD} --roles coord"),
-            &["127.0.0.1:3181", "must name itself"],
+            format!("{GOOD} --roles coord --peer-port 0"),
+            &["coord role", "--peer-port"],
+        ),
+        (
+            format!("{GOOD},127.0.0.1:2,127.0.0.1:1"),
+            &["--metadata", "each address once"],
         ),
         (
             format!("{GOOD} --shard-port-base 6649 --shards 2"),

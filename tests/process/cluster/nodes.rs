@@ -275,6 +275,13 @@ impl Node {
         self.server.take().expect("the node runs").stop();
     }
 
+    /// Waits for the end of a node that has been told to stop, and returns its log.
+    pub fn await_exit(&mut self) -> String {
+        let mut process = self.server.take().expect("the node runs").process;
+        assert_eq!(process.wait().code(), Some(0));
+        process.log().join("\n")
+    }
+
     pub fn kill(&mut self) {
         let mut server = self.server.take().expect("the node runs");
         server.process.end_with(Signal::KILL);

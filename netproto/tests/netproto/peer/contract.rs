@@ -2,10 +2,11 @@
 //! most then on TCP and TLS in the simulator.
 
 use std::io::ErrorKind;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use geminga_netproto::peer::{Listening, VERSIONS};
-use geminga_shard::{ShardsConfig, allowed_cpus, block_on, sim};
+use geminga_shard::{BufferPool, ShardsConfig, allowed_cpus, block_on, sim};
 
 use super::authority::Authority;
 use super::*;
@@ -76,6 +77,44 @@ fn each_slot_is_served_on_its_shard() {
         for (slot, shard) in [(0, 0), (1, 1), (2, 2), (3, 0), (254, 2)] {
             let mut connection = dialer.dial(&node.address, bookie(slot)).await.unwrap();
             let greeting = format!("{:?} in version 1 on shard-{shard}", bookie(slot));
+            assert_eq!(connection.receive().await.unwrap(), greeting);
+            assert_echoes(&mut connection).await;
+        }
+    });
+}
+
+/// Serves the metadata store's services as the echo would.
+struct Reception(BufferPool);
+
+impl peer::Desk for Reception {
+    fn pool(&self) -> &BufferPool {
+        &self.0
+    }
+
+    fn serves(&self, service: &Service) -> bool {
+        matches!(service, Service::Coord | Service::Raft)
+    }
+
+    fn serve(&self, service: Service, connection: Connection) -> LocalBoxFuture<'static, ()> {
+        Echo.serve(service, connection)
+    }
+}
+
+#[test]
+fn a_desk_keeps_its_own_services_and_passes_on_the_others() {
+    on_loopback(async |node| {
+        let server = echo(&node.transport, &node.shards);
+        let (any_port, desk) = (([127, 0, 0, 1], 0).into(), Rc::new(Reception(pool())));
+        let listening = peer::listen_apart(any_port, server, desk, node.stop.clone()).unwrap();
+        let (address, here) = (listening.local_addr().to_string(), std::thread::current());
+        for (service, thread) in [
+            (Service::Coord, here.name().unwrap()),
+            (Service::Raft, here.name().unwrap()),
+            (bookie(0), "shard-0"),
+            (bookie(2), "shard-2"),
+        ] {
+            let mut connection = node.dialer(east()).dial(&address, service).await.unwrap();
+            let greeting = format!("{service:?} in version 1 on {thread}");
             assert_eq!(connection.receive().await.unwrap(), greeting);
             assert_echoes(&mut connection).await;
         }

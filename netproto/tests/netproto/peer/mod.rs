@@ -75,14 +75,17 @@ async fn start_echo(
     shards: &Shards,
     stop: &Stop,
 ) -> std::io::Result<peer::Listening> {
-    let server = Server {
+    peer::listen(address, echo(transport, shards), stop.clone()).await
+}
+
+fn echo(transport: &Transport, shards: &Shards) -> Server {
+    Server {
         identity: east(),
         transport: transport.clone(),
         shards: shards.clone(),
         pools: (0..SHARDS).map(|_| pool()).collect(),
         acceptor: Arc::new(Echo),
-    };
-    peer::listen(address, server, stop.clone()).await
+    }
 }
 
 /// A connection that is past the echo's greeting.

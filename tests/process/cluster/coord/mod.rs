@@ -2,6 +2,7 @@
 
 mod failures;
 mod members;
+mod stopping;
 
 use serde_json::Value;
 
