@@ -100,8 +100,8 @@ impl Footing {
         }
     }
 
-    /// Asks members that stop meanwhile to serve this node until its `session` ends. Should they
-    /// be gone already, the node does not wait for them.
+    /// Asks members and bookies that stop meanwhile to serve this node until its `session` ends.
+    /// Should the members be gone already, the node does not wait for them.
     pub(super) async fn announce_stop(&self, session: &Session) {
         if let Some(client) = &self.client {
             let (host, port) = (&self.options.host, self.port.address.port());
@@ -116,7 +116,7 @@ impl Footing {
         }
     }
 
-    /// When a whole cluster is stopped at once, its quorum lasts until every topic is closed.
+    /// When a whole cluster is stopped at once, its store and bookies last until every topic is closed.
     pub(super) async fn outlast_stopping_nodes(&self) {
         let is_needed = async || {
             let stopping = self.metadata.list(STOPPING_PREFIX, None, 1);
@@ -124,7 +124,8 @@ impl Footing {
             matches!(stopping, Ok(Ok(nodes)) if !nodes.is_empty())
         };
         let deadline = time::now() + HAND_OVER_TIME_MAX;
-        while self.member.is_some() && time::now() < deadline && is_needed().await {
+        let serves = self.client.is_some() && (self.member.is_some() || self.options.roles.bookie);
+        while serves && time::now() < deadline && is_needed().await {
             time::sleep(STOPPING_CHECK_EVERY).await;
         }
     }

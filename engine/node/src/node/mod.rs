@@ -314,10 +314,10 @@ impl Node {
         ) {
             warn!("cannot give up this node's lease, which will run out by itself");
         }
+        self.footing.outlast_stopping_nodes().await;
         site.stopping.stop();
         join_all(self.shard_tasks).await;
         site.stopped.stop();
-        self.footing.outlast_stopping_nodes().await;
         self.footing.close().await;
     }
 }
