@@ -2,13 +2,15 @@
 //!
 //! A sector is written whole or not at all, which redb relies on for its header.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::{fmt, io};
 
 use geminga_shard::random;
 use redb::{BackendError, StorageBackend};
 
 const SECTOR_BYTES: usize = 512;
+
+const UNPOISONED: &str = "no holder of the lock panics";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileFault {
@@ -31,6 +33,8 @@ struct Images {
     dead: bool,
     ignores_syncs: bool,
     openings: u64,
+    syncs: u64,
+    holds_syncs: bool,
 }
 
 impl Images {
@@ -66,7 +70,7 @@ impl Images {
 
 /// Clones are the same file. It draws from the simulation's seed.
 #[derive(Clone, Default)]
-pub struct SimulatedFile(Arc<Mutex<Images>>);
+pub struct SimulatedFile(Arc<(Mutex<Images>, Condvar)>);
 
 impl SimulatedFile {
     /// The file as a new process sees it. Whoever had it open before reaches it no more.
@@ -103,6 +107,21 @@ impl SimulatedFile {
         fault
     }
 
+    pub fn fail_next_sync(&self) {
+        self.images().plan = Some((FileFault::FailedSync, 0));
+    }
+
+    /// How many have begun.
+    pub fn syncs(&self) -> u64 {
+        self.images().syncs
+    }
+
+    /// While they are held, a sync blocks its thread. That is of use only outside a simulation.
+    pub fn hold_syncs(&self, holds: bool) {
+        self.images().holds_syncs = holds;
+        self.0.1.notify_all();
+    }
+
     pub fn has_failed(&self) -> bool {
         self.images().dead
     }
@@ -122,7 +141,7 @@ impl SimulatedFile {
     }
 
     fn images(&self) -> MutexGuard<'_, Images> {
-        self.0.lock().expect("no holder of the lock panics")
+        self.0.0.lock().expect(UNPOISONED)
     }
 }
 
@@ -185,7 +204,10 @@ impl StorageBackend for Opened {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        let mut images = self.images()?;
+        let (mut images, (_, released)) = (self.images()?, &*self.0.0);
+        images.syncs += 1;
+        let waited = released.wait_while(images, |images| images.holds_syncs);
+        let mut images = waited.expect(UNPOISONED);
         outcome(images.strikes(&[FileFault::PowerCut, FileFault::Kill]))?;
         if images.strikes(&[FileFault::FailedSync]) {
             images.write_back_some();

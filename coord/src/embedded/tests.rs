@@ -1,63 +1,26 @@
 //! What only the embedded store does: keep a file, share syncs, and fail for good.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-
 use bytes::Bytes;
 use futures::executor::block_on;
 use futures::future::join_all;
 use geminga_shard::{sim, time};
-use redb::backends::InMemoryBackend;
-use redb::{BackendError, StorageBackend};
 
 use super::*;
+use crate::SimulatedFile;
 use crate::lease::GRACE;
 
-#[derive(Debug, Default)]
-struct Syncs {
-    count: AtomicUsize,
-    fail: AtomicBool,
-    /// A sync waits while this is held.
-    gate: Mutex<()>,
-}
-
-#[derive(Debug)]
-struct Disk(InMemoryBackend, Arc<Syncs>);
-
-impl StorageBackend for Disk {
-    fn len(&self) -> Result<u64, BackendError> {
-        self.0.len()
-    }
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        self.0.read(offset, out)
-    }
-    fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        self.0.set_len(len)
-    }
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        self.0.write(offset, data)
-    }
-    fn sync_data(&self) -> Result<(), BackendError> {
-        drop(self.1.gate.lock());
-        self.1.count.fetch_add(1, SeqCst);
-        if self.1.fail.load(SeqCst) {
-            return Err(std::io::Error::other("the sync failed").into());
-        }
-        Ok(())
-    }
-}
-
-fn watched() -> (Embedded, Arc<Syncs>) {
-    let syncs = Arc::new(Syncs::default());
-    let disk = Disk(InMemoryBackend::new(), syncs.clone());
-    let database = redb::Builder::new().create_with_backend(disk).unwrap();
+fn watched() -> (Embedded, SimulatedFile) {
+    let disk = SimulatedFile::default();
+    let database = redb::Builder::new()
+        .create_with_backend(disk.open())
+        .unwrap();
     file::Kind::Standalone
         .initialise(&database, &|_| Ok(()))
         .unwrap();
     let database = Database::new(database).unwrap();
     (
         Embedded::start(database, "watched.redb".into()).unwrap(),
-        syncs,
+        disk,
     )
 }
 
@@ -73,31 +36,30 @@ fn refusal(path: &Path) -> String {
 
 #[test]
 fn waiting_commits_share_a_sync() {
-    let (store, syncs) = watched();
+    let (store, disk) = watched();
     let metadata = store.metadata();
-    let before = syncs.count.load(SeqCst);
-    let gate = syncs.gate.lock();
+    let before = disk.syncs();
+    disk.hold_syncs(true);
     let mut commits: Vec<_> = (0..500)
         .map(|n| Box::pin(metadata.commit(put(format!("/{n}")))))
         .collect();
     assert!(commits.iter_mut().all(|sent| sent.now_or_never().is_none()));
-    drop(gate);
+    disk.hold_syncs(false);
     let outcomes = block_on(join_all(commits));
     assert!(outcomes.iter().all(|it| matches!(it, Outcome::Applied(_))));
-    assert!(syncs.count.load(SeqCst) - before <= 10);
+    assert!(disk.syncs() - before <= 10);
 }
 
 #[test]
 fn a_failed_sync_is_final_and_reported() {
-    let (store, syncs) = watched();
+    let (store, disk) = watched();
     let metadata = store.metadata();
     assert!(store.failed().now_or_never().is_none());
-    syncs.fail.store(true, SeqCst);
+    disk.fail_next_sync();
     let error = block_on(metadata.settle(put("/a"))).unwrap_err();
     assert!(error.to_string().contains("watched.redb"), "{error}");
     assert_eq!(block_on(store.failed()), error);
 
-    syncs.fail.store(false, SeqCst);
     assert_eq!(block_on(metadata.get("/a")), Err(error.clone()));
     assert_eq!(
         block_on(metadata.commit(put("/b"))),

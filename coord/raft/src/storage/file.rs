@@ -116,7 +116,7 @@ impl StoreFile {
             .map_err(|reason| OpenError::new(place.name(), reason))
     }
 
-    fn read(database: Database, place: Place) -> Result<Self, redb::Error> {
+    pub(super) fn read(database: Database, place: Place) -> Result<Self, redb::Error> {
         let write = writer::begin(&database)?;
         let standing = tables::read_standing(&write.open_table(RECORDS)?)?;
         let mut entries = Entries::default();
@@ -146,7 +146,7 @@ impl StoreFile {
     }
 }
 
-fn fill(write: &WriteTransaction) -> Result<(), redb::Error> {
+pub(super) fn fill(write: &WriteTransaction) -> Result<(), redb::Error> {
     write.open_table(LOG)?;
     write.open_table(LEASES)?;
     write.open_table(LEASED)?;

@@ -6,16 +6,38 @@
 use std::io;
 
 use futures::{Stream, TryStreamExt};
-use geminga_coord::Revision;
+use geminga_coord::served::Written;
+use geminga_coord::{MetadataError, Revision};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::StoredMembershipOf;
 
 use super::writer::{Done, Job};
 use super::{SnapshotData, Storage};
-use crate::types::{LogId, Snapshot, SnapshotMeta, Types};
+use crate::types::{Entry, LogId, Snapshot, SnapshotMeta, Types};
 
 pub(crate) struct Machine(pub(super) Storage);
+
+impl Storage {
+    /// Gives each entry's result.
+    pub(super) async fn apply(&self, entries: Vec<Entry>) -> Result<Vec<Written>, MetadataError> {
+        let Some(revision) = entries.last().map(|entry| Revision(entry.log_id.index)) else {
+            return Ok(Vec::new());
+        };
+        let Done::Applied(effects) = self.disk.write(Job::Apply(entries)).await? else {
+            unreachable!("applying has effects");
+        };
+        for (id, held) in effects.leases {
+            match held {
+                Some(held) => self.leases.borrow_mut().insert(id, held),
+                None => self.leases.borrow_mut().remove(&id),
+            };
+        }
+        self.ring.borrow_mut().advance(revision, effects.keys);
+        self.disk.changed.notify_all();
+        Ok(effects.results)
+    }
+}
 
 impl Machine {
     async fn view(&self) -> io::Result<Snapshot> {
@@ -37,22 +59,8 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin,
     {
         let (entries, responders): (Vec<_>, Vec<_>) = stream.try_collect().await?;
-        let Some(revision) = entries.last().map(|entry| Revision(entry.log_id.index)) else {
-            return Ok(());
-        };
-        let done = self.0.disk.write(Job::Apply(entries)).await;
-        let Done::Applied(effects) = done.map_err(io::Error::other)? else {
-            unreachable!("applying has effects");
-        };
-        for (id, held) in effects.leases {
-            match held {
-                Some(held) => self.0.leases.borrow_mut().insert(id, held),
-                None => self.0.leases.borrow_mut().remove(&id),
-            };
-        }
-        self.0.ring.borrow_mut().advance(revision, effects.keys);
-        self.0.disk.changed.notify_all();
-        for (responder, result) in responders.into_iter().zip(effects.results) {
+        let results = self.0.apply(entries).await.map_err(io::Error::other)?;
+        for (responder, result) in responders.into_iter().zip(results) {
             if let Some(responder) = responder {
                 responder.send(result);
             }

@@ -195,3 +195,6 @@ impl Storage {
 fn by_id(leases: Vec<Held>) -> BTreeMap<LeaseId, Held> {
     leases.into_iter().map(|held| (held.0.id, held)).collect()
 }
+
+#[cfg(test)]
+mod tests;
