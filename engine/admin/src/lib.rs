@@ -1,10 +1,11 @@
-//! The HTTP port: Pulsar's admin and lookup routes, and Geminga's own for bookies.
+//! The HTTP port: Pulsar's admin and lookup routes, and Geminga's own for bookies and metadata.
 
 mod access;
 mod bookies;
 mod brokers;
 mod clusters;
 mod compaction;
+mod coord;
 mod drain;
 mod error;
 mod extract;
@@ -25,8 +26,10 @@ mod subscriptions;
 mod topics;
 mod transactions;
 
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Router};
 use geminga_auth::Authenticator;
@@ -35,9 +38,10 @@ use geminga_ledger_client::{Quorum, Roster};
 use geminga_shard::PerShard;
 
 use crate::access::{Gate, Routes, Who};
+pub use crate::coord::{Coordination, Vitals};
 use crate::error::ApiError;
 pub use crate::gateway::gateway;
-pub use crate::server::serve;
+pub use crate::server::{Offers, serve};
 
 const TENANT: &str = "/admin/v2/tenants/{tenant}";
 const NAMESPACE: &str = "/admin/v2/namespaces/{tenant}/{namespace}";
@@ -59,6 +63,7 @@ impl Services {
                 roles: "standalone".to_owned(),
                 probes,
                 peer_pools: Vec::new(),
+                session: None,
             }),
             broker: Some(broker),
             bookies: None,
@@ -75,11 +80,13 @@ struct Api {
 
 fn routes(
     services: Services,
+    coordination: Option<Coordination>,
     authenticator: Option<Authenticator>,
     metrics: metrics::Config,
     http_port: u16,
 ) -> Router {
-    let scrapes = metrics::Scrapes::new(&services, metrics);
+    let scrapes = metrics::Scrapes::new(&services, coordination.clone(), metrics);
+    let client = coordination.as_ref().map(|it| it.client.clone());
     let api = services.broker.map(|broker| Api { broker, http_port });
     let gate = Gate {
         authenticator,
@@ -91,11 +98,13 @@ fn routes(
     };
     router
         .merge(match services.bookies {
-            Some(state) => bookies::routes().into_router(state),
+            Some(state) => {
+                (bookies::routes().into_router(state)).merge(coord::routes().into_router(client))
+            }
             None => bookies::routes_when_standalone().into_router(()),
         })
         .merge(metrics::routes().into_router(scrapes))
-        .merge(node_routes().into_router(()))
+        .merge(node_routes().into_router(coordination))
         .method_not_allowed_fallback(unsupported)
         .layer(DefaultBodyLimit::max(extract::BODY_BYTES_MAX))
         .layer(Extension(gate))
@@ -107,22 +116,51 @@ pub fn paths() -> Vec<String> {
     [
         broker.into_paths(),
         bookies.into_paths(),
+        coord::routes().into_paths(),
         metrics::routes().into_paths(),
         node_routes().into_paths(),
     ]
     .concat()
 }
 
-fn node_routes() -> Routes {
-    Routes::new().route("/status.html", get("OK"), Who::Anyone)
+fn node_routes() -> Routes<Option<Coordination>> {
+    Routes::new().route("/status.html", get(readiness), Who::Anyone)
 }
 
+/// Whoever replaces nodes in turn goes on to the next at this sign, so it waits for the vote. It
+/// does not follow the quorum: open ledgers take messages without one.
+async fn readiness(
+    State(coordination): State<Option<Coordination>>,
+) -> Result<&'static str, ApiError> {
+    let reason = "This node's coord role has no vote yet; see `geminga admin coord status`";
+    match coordination.is_some_and(|it| it.is_joining()) {
+        true => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)),
+        false => Ok("OK"),
+    }
+}
+
+/// A node starts only once its store has a quorum, so it must be able to say why there is none.
 /// A connection keeps the routes that it began with, so these close it.
-fn routes_while_starting() -> Router {
-    Router::new().fallback(async || {
-        let error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The server is starting");
-        ([(header::CONNECTION, "close")], error)
-    })
+fn routes_while_starting(
+    coordination: Option<Coordination>,
+    authenticator: Option<Authenticator>,
+) -> Router {
+    let starting =
+        async || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The server is starting");
+    let close = async |answer: Response| ([(header::CONNECTION, "close")], answer);
+    let gate = Gate {
+        authenticator,
+        broker: None,
+    };
+    let router = match coordination {
+        Some(coordination) => coord::routes().into_router(Some(coordination.client)),
+        None => Router::new(),
+    };
+    router
+        .fallback(starting)
+        .method_not_allowed_fallback(unsupported)
+        .layer(Extension(gate))
+        .layer(map_response(close))
 }
 
 fn broker_routes() -> Routes<Api> {

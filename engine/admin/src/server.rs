@@ -29,7 +29,7 @@ use tracing::{debug, info, warn};
 
 use crate::drain::Drained;
 use crate::error::ApiError;
-use crate::{Services, routes, routes_while_starting};
+use crate::{Coordination, Services, routes, routes_while_starting};
 
 /// For a request's head to arrive, which also ends idle connections.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,7 +50,14 @@ pub(crate) struct Secured {
     pub is_node: bool,
 }
 
-/// Serves until `stop`, with 503 until it is given `services`. It runs on tokio; open connections end with that runtime. Beyond
+/// What a process hands over as it starts, in this order.
+pub struct Offers {
+    /// It never comes unless the metadata is with the `coord` role.
+    pub coordination: Option<oneshot::Receiver<Coordination>>,
+    pub services: oneshot::Receiver<Services>,
+}
+
+/// Serves until `stop`, with 503 for what is not on offer yet. It runs on tokio; open connections end with that runtime. Beyond
 /// `connections_max` they wait in the listen queue, so HTTP clients cannot use up the descriptors.
 pub async fn serve(
     plain: Option<std::net::TcpListener>,
@@ -58,7 +65,7 @@ pub async fn serve(
     connections_max: usize,
     authenticator: Option<Authenticator>,
     metrics: crate::metrics::Config,
-    mut services: oneshot::Receiver<Services>,
+    mut offers: Offers,
     stop: Stop,
 ) -> io::Result<()> {
     let adopt = |listener: std::net::TcpListener| {
@@ -72,7 +79,7 @@ pub async fn serve(
     );
     let first = plain.as_ref().or(secure.as_ref());
     let http_port = first.expect("one port is open").local_addr()?.port();
-    let (mut router, mut nodes) = (routes_while_starting(), None);
+    let (mut router, mut nodes, mut coordination) = (routes_while_starting(None, None), None, None);
     let seats = Arc::new(Semaphore::new(connections_max));
     loop {
         let next = async {
@@ -87,10 +94,17 @@ pub async fn serve(
             () = stop.wait() => return Ok(()),
             next = next => next,
         };
-        if let Ok(Some(services)) = services.try_recv() {
+        // The later offer is looked for first, so that the earlier one cannot be missed.
+        let services = offers.services.try_recv();
+        if let Some(Ok(Some(offered))) = offers.coordination.as_mut().map(|it| it.try_recv()) {
+            coordination = Some(offered);
+            router = routes_while_starting(coordination.clone(), authenticator.clone());
+        }
+        if let Ok(Some(services)) = services {
             nodes =
                 (services.broker.as_ref()).and_then(|it| it.identity().node_credentials.clone());
-            router = routes(services, authenticator.clone(), metrics.clone(), http_port);
+            let (group, authenticator) = (coordination.take(), authenticator.clone());
+            router = routes(services, group, authenticator, metrics.clone(), http_port);
         }
         match accepted {
             Ok((stream, client)) => {

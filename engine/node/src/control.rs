@@ -1,10 +1,13 @@
 //! The thread on which a real node keeps its lease, and which starts and stops its roles.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use futures::channel::oneshot;
 use futures::future::{Either, select};
+use geminga_admin::{Coordination, Vitals};
+use geminga_raft::Group;
 use geminga_shard::Shards;
 use geminga_shard::sync::Stop;
 
@@ -14,15 +17,17 @@ use crate::server::{Life, Ready};
 pub(crate) fn launch(shards: Shards, options: Options, store: Store) -> Result<Life> {
     let (stop, (ready, is_ready), (ended, has_ended)) =
         (Stop::new(), oneshot::channel(), oneshot::channel());
-    let told = stop.clone();
+    let ((coordination, has_coordination), told) = (oneshot::channel(), stop.clone());
     let run = move || {
-        let outcome = geminga_shard::block_on(live(shards, options, store, ready, told));
+        let life = live(shards, options, store, coordination, ready, told);
+        let outcome = geminga_shard::block_on(life);
         // Nobody listens once the process is exiting.
         drop(ended.send(outcome.unwrap_or_else(|error| Err(error.into()))));
     };
     let thread = std::thread::Builder::new().name("control".to_owned());
     thread.spawn(run).context("cannot start a thread")?;
     Ok(Life {
+        has_coordination: Some(has_coordination),
         is_ready,
         has_ended,
         stop,
@@ -33,10 +38,14 @@ async fn live(
     shards: Shards,
     options: Options,
     store: Store,
+    coordination: oneshot::Sender<Coordination>,
     ready: oneshot::Sender<Ready>,
     stop: Stop,
 ) -> Result<()> {
     let footing = Footing::lay(shards, options, store).await?;
+    if let Some(offer) = coordination_of(&footing) {
+        drop(coordination.send(offer));
+    }
     // The start may wait for ever, and can be cut short anywhere, as a crash would.
     let (starting, failed) = (pin!(footing.clone().start()), pin!(footing.failed()));
     let node = match select(starting, select(failed, stop.wait())).await {
@@ -57,4 +66,20 @@ async fn live(
     }
     node.stop().await;
     Ok(())
+}
+
+fn coordination_of(footing: &Footing) -> Option<Coordination> {
+    let vitals = |member: &Group| -> Arc<dyn Fn() -> Vitals + Send + Sync> {
+        let monitor = member.monitor();
+        Arc::new(move || Vitals {
+            report: monitor.report(),
+            elections: monitor.elections(),
+            leader_changes: monitor.leader_changes(),
+            commit_times: monitor.commit_times(),
+        })
+    };
+    Some(Coordination {
+        client: footing.client.clone()?,
+        member: footing.member.as_ref().map(vitals),
+    })
 }

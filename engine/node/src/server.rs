@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use futures::channel::oneshot;
 use futures::future::{Either, OptionFuture, select};
-use geminga_admin::Services;
+use geminga_admin::{Coordination, Offers, Services};
 use geminga_auth::Authenticator;
 use geminga_bookie::Storage;
 use geminga_coord::Metadata;
@@ -47,6 +47,8 @@ const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
 
 /// The roles of a process, as its main thread follows them.
 pub(crate) struct Life {
+    /// Only a cluster's node can have any.
+    pub has_coordination: Option<oneshot::Receiver<Coordination>>,
     pub is_ready: oneshot::Receiver<Ready>,
     pub has_ended: oneshot::Receiver<Result<()>>,
     pub stop: Stop,
@@ -200,7 +202,10 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         resources.http_connections_max,
         authenticator,
         keys.metrics.clone(),
-        has_services,
+        Offers {
+            coordination: life.has_coordination.take(),
+            services: has_services,
+        },
         stop_http.clone(),
     );
     let mut admin = tokio::spawn(admin);
@@ -274,6 +279,7 @@ fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metada
     };
     shards.spawn_on(ShardId(0), async move || drop(ended.send(live().await)));
     Life {
+        has_coordination: None,
         is_ready,
         has_ended,
         stop,

@@ -4,6 +4,7 @@
 //! never held whole. `docs/monitoring.md` lists the series.
 
 mod cluster;
+mod coord;
 mod courtesy;
 mod gather;
 mod messaging;
@@ -23,6 +24,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use geminga_broker::stats::survey::Detail;
+use geminga_coord::Session;
 use geminga_shard::{BufferPool, PerShard};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Semaphore};
@@ -32,9 +34,9 @@ use tracing::debug;
 use self::gather::{Gatherer, Snapshot};
 pub use self::shards::Probe;
 use self::text::{Abandoned, Kind, Labels, Text};
-use crate::Services;
 use crate::access::{Routes, Who};
 use crate::error::ApiError;
+use crate::{Coordination, Services};
 
 /// Each holds its figures until it ends. It leaves room for a pair of servers and someone's `curl`.
 const SCRAPES_MAX: usize = 4;
@@ -60,6 +62,8 @@ pub struct Sources {
     pub probes: PerShard<Probe>,
     /// Each shard's buffers for other nodes, if it serves any.
     pub peer_pools: Vec<BufferPool>,
+    /// In a cluster.
+    pub session: Option<Session>,
 }
 
 pub(crate) struct Scrapes {
@@ -68,16 +72,24 @@ pub(crate) struct Scrapes {
     gatherer: Mutex<Gatherer>,
     cluster: Labels,
     roles: String,
+    session: Option<Session>,
+    coordination: Option<Coordination>,
 }
 
 impl Scrapes {
-    pub fn new(services: &Services, config: Config) -> Arc<Self> {
+    pub fn new(
+        services: &Services,
+        coordination: Option<Coordination>,
+        config: Config,
+    ) -> Arc<Self> {
         let cluster = Labels::default().with("cluster", &services.metrics.cluster_name);
         Arc::new(Self {
             seats: Arc::new(Semaphore::new(SCRAPES_MAX)),
             gatherer: Mutex::new(Gatherer::new(services, config.level, cluster.clone())),
             cluster,
             roles: services.metrics.roles.clone(),
+            session: services.metrics.session.clone(),
+            coordination,
         })
     }
 
@@ -96,6 +108,14 @@ impl Scrapes {
         }
         if let Some(view) = &snapshot.cluster {
             view.write(&mut text, cluster);
+        }
+        if let Some(session) = &self.session {
+            let help = "Times that this node's lease ran out, so that it was taken for dead.";
+            text.family("geminga_metadata_leases_lost_total", Kind::Counter, help);
+            text.sample(cluster, session.leases_lost() as f64);
+        }
+        if let Some(vitals) = (self.coordination.as_ref()).and_then(|it| it.member.as_ref()) {
+            coord::write(&mut text, cluster, &vitals());
         }
         if let Some(messaging) = &snapshot.messaging {
             tenants::write(&mut text, cluster, &messaging.namespaces).await?;
@@ -158,11 +178,12 @@ mod tests {
                 roles: "coord".into(),
                 probes: PerShard::new(shards.clone()),
                 peer_pools: Vec::new(),
+                session: None,
             }),
         };
         let (release, held) = std::sync::mpsc::channel::<()>();
         shards.spawn_on(ShardId(1), async move || held.recv());
-        let answer = scrape(State(Scrapes::new(&services, Config::default()))).await;
+        let answer = scrape(State(Scrapes::new(&services, None, Config::default()))).await;
         let body = axum::body::to_bytes(answer.into_body(), usize::MAX).await;
         drop(release);
         let text = String::from_utf8(body.unwrap().into()).unwrap();

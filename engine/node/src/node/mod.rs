@@ -282,6 +282,7 @@ impl Node {
                 roles: options.roles.into(),
                 probes: self.site.probes.clone(),
                 peer_pools: peer_pools.unwrap_or_default(),
+                session: Some(self.site.session.clone()),
             }),
         }
     }

@@ -95,10 +95,12 @@ fn a_new_leader_keeps_the_leases_and_is_counted() {
             .iter()
             .sum()
     };
+    for node in ALL {
+        Scrape::once(cluster[node].server(), "geminga_coord_has_leader", &[], 1.0);
+    }
     assert_eq!(metric(&cluster[first], "geminga_coord_is_leader"), 1.0);
     assert_eq!(metric(&cluster[first], "geminga_coord_voters"), 3.0);
     assert_eq!(sum(&cluster, "geminga_coord_is_leader"), 0.0);
-    assert_eq!(sum(&cluster, "geminga_coord_has_leader"), 2.0);
     let counters = [
         "geminga_coord_term",
         "geminga_coord_elections_total",
@@ -112,16 +114,25 @@ fn a_new_leader_keeps_the_leases_and_is_counted() {
     cluster[3].admin(&order).unwrap();
     let second = cluster.leader();
     for (name, before) in counters.into_iter().zip(before) {
-        assert!(sum(&cluster, name) > before, "{name} is still {before}");
+        let has_risen = || (sum(&cluster, name) > before).then_some(());
+        eventually(|| has_risen().ok_or(format!("{name} is still {before}")));
     }
     let dead = row(&cluster[3], &cluster[first]);
     assert!(dead["state"] == "down" && dead["note"] != "", "{dead}");
-    let (scrape, address) = (
-        Scrape::of(cluster[second].server()),
-        cluster[first].peer_address(),
-    );
-    assert!(scrape.sum("geminga_coord_member_lag_entries", &[("address", &address)]) > 0.0);
-    assert!(scrape.sum("geminga_coord_size_bytes", &[]) > 0.0);
+    let address = cluster[first].peer_address();
+    eventually(|| {
+        let scrape = Scrape::once(
+            cluster[second].server(),
+            "geminga_coord_is_leader",
+            &[],
+            1.0,
+        );
+        let lag = scrape.sum("geminga_coord_member_lag_entries", &[("address", &address)]);
+        (lag > 0.0)
+            .then_some(())
+            .ok_or("the dead member does not lag".to_owned())
+    });
+    assert!(metric(&cluster[second], "geminga_coord_size_bytes") > 0.0);
     assert!(!Scrape::of(cluster[3].server()).has("geminga_coord_term"));
 
     cluster[first].start();
