@@ -1,9 +1,11 @@
 //! Reaching a cluster's metadata store, for the tools that go round its brokers.
 
+use std::any::Any;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use geminga_coord::etcd::{self, Etcd};
+use geminga_coord::zookeeper::{self, ZooKeeper};
 use geminga_coord::{Metadata, served};
 use geminga_netproto::peer::{Credentials, Dialer, Identity, Quic, Transport};
 use geminga_shard::sync::Stop;
@@ -14,6 +16,7 @@ const BUFFER_BYTES: usize = 64 << 20;
 
 const PEERS: &str = "For a cluster with certificates between its nodes";
 const ETCD: &str = "For an etcd with TLS or users";
+const ZOOKEEPER: &str = "For a store in ZooKeeper that has a password";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Encrypted {
@@ -24,7 +27,8 @@ enum Encrypted {
 #[derive(clap::Args)]
 #[group(id = "store")]
 pub struct Args {
-    /// The cluster's metadata store: coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]
+    /// The cluster's metadata store: coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or
+    /// zk://HOST:PORT[,...][/PATH]
     #[arg(long, value_name = "URL")]
     metadata: String,
     /// The cluster's name
@@ -59,38 +63,58 @@ pub struct Args {
     /// As the nodes have etcd.password_file
     #[arg(long, value_name = "FILE", help_heading = ETCD)]
     etcd_password_file: Option<PathBuf>,
+
+    /// As the nodes have zookeeper.user
+    #[arg(long, value_name = "NAME", help_heading = ZOOKEEPER)]
+    zookeeper_user: Option<String>,
+    /// As the nodes have zookeeper.password_file
+    #[arg(long, value_name = "FILE", help_heading = ZOOKEEPER)]
+    zookeeper_password_file: Option<PathBuf>,
 }
 
 /// A connection, which lasts until this is dropped.
 pub struct Store {
     pub metadata: Metadata,
-    _etcd: Option<Etcd>,
+    _client: Box<dyn Any + Send>,
 }
 
 impl Args {
     /// The calling shard goes on to drive the connection.
     pub fn connect(&self) -> Result<Store> {
-        let (metadata, _etcd) = match self.url().split_once("://") {
+        ensure!(
+            !self.etcd().is_set() || self.url().starts_with("etcd://"),
+            "the --etcd flags need --metadata etcd://..."
+        );
+        ensure!(
+            !self.zookeeper().is_set() || self.url().starts_with("zk://"),
+            "the --zookeeper flags need --metadata zk://..."
+        );
+        let (metadata, _client): (_, Box<dyn Any + Send>) = match self.url().split_once("://") {
             Some(("coord", addresses)) if addresses.contains(':') => {
-                ensure!(
-                    !self.etcd().is_set(),
-                    "the --etcd flags need --metadata etcd://..."
-                );
                 let pool = BufferPool::new(Budget::new(BUFFER_BYTES));
                 let dialer = Dialer::new(self.identity(), self.transport()?, pool);
                 let addresses = addresses.split(',').map(|it| it.trim().to_owned());
                 let (client, driver) = served::connect(dialer, addresses.collect(), Stop::new());
                 spawn(driver);
-                (client.metadata(), None)
+                (client.metadata(), Box::new(()))
             }
             Some(("etcd", members)) => {
                 let members: Vec<_> = members.split(',').map(str::trim).collect();
                 let etcd = Etcd::start(&members, &self.etcd())?;
-                (etcd.metadata(), Some(etcd))
+                (etcd.metadata(), Box::new(etcd))
             }
-            _ => bail!("--metadata must be coord://HOST:PEER_PORT or etcd://HOST:PORT[,...]"),
+            Some(("zk", rest)) => {
+                let (servers, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                let servers: Vec<_> = servers.split(',').map(str::trim).collect();
+                let client = ZooKeeper::start(&servers, path, &self.zookeeper())?;
+                (client.metadata(), Box::new(client))
+            }
+            _ => bail!(
+                "--metadata must be coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or \
+                 zk://HOST:PORT[,...][/PATH]"
+            ),
         };
-        Ok(Store { metadata, _etcd })
+        Ok(Store { metadata, _client })
     }
 
     pub fn url(&self) -> &str {
@@ -119,6 +143,13 @@ impl Args {
             }),
             Encrypted::Tls => Transport::Tls(credentials),
         })
+    }
+
+    fn zookeeper(&self) -> zookeeper::Config {
+        zookeeper::Config {
+            user: self.zookeeper_user.clone(),
+            password_file: self.zookeeper_password_file.clone(),
+        }
     }
 
     fn etcd(&self) -> etcd::Config {

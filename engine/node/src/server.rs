@@ -18,6 +18,7 @@ use geminga_bookie::Storage;
 use geminga_coord::Metadata;
 use geminga_coord::embedded::Embedded;
 use geminga_coord::etcd::Etcd;
+use geminga_coord::zookeeper::ZooKeeper;
 use geminga_netproto::peer::{Credentials, Transport};
 use geminga_netproto::tls::{Acceptor, Scheme};
 use geminga_raft::StoreFile;
@@ -73,8 +74,8 @@ pub fn run_node(config: Config) -> Result<()> {
 
 fn run(config: Config, membership: Option<Membership>) -> Result<()> {
     let level = Level::from(config.keys.log_level);
-    // It reports every missed heartbeat as an error. The coord role logs what matters.
-    let raft = LevelFilter::from(Some(level).filter(|&level| level >= Level::DEBUG));
+    // These warn of every missed heartbeat or connection. Their users log what matters.
+    let chatty = LevelFilter::from(Some(level).filter(|&level| level >= Level::DEBUG));
     tracing_subscriber::fmt()
         .with_max_level(level)
         .with_writer(std::io::stderr)
@@ -85,7 +86,8 @@ fn run(config: Config, membership: Option<Membership>) -> Result<()> {
         .with(
             Targets::new()
                 .with_default(level)
-                .with_target("openraft", raft),
+                .with_target("openraft", chatty)
+                .with_target("zookeeper_client", chatty),
         )
         .init();
     machine::confine_to(&config.resources.cpus)?;
@@ -178,7 +180,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         .as_ref()
         .and_then(|it| it.transport.credentials());
     keep_renewing(acceptor.clone(), credentials.cloned())?;
-    let mut etcd = None;
+    let (mut etcd, mut zookeeper) = (None, None);
     let own_store = embedded.as_ref().map(Embedded::metadata);
     let mut life = match membership {
         None => launch_standalone(&shards, options, own_store.expect("it has every role")),
@@ -186,6 +188,10 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             let store = match membership.metadata.clone() {
                 MetadataUrl::Etcd(members) => {
                     Store::At(etcd.insert(Etcd::start(&members, &keys.etcd)?).metadata())
+                }
+                MetadataUrl::ZooKeeper(servers, path) => {
+                    let client = ZooKeeper::start(&servers, &path, &keys.zookeeper)?;
+                    Store::At(zookeeper.insert(client).metadata())
                 }
                 MetadataUrl::Coord(seeds) => Store::Coord { seeds, file },
             };
@@ -254,7 +260,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     admin.abort();
     let _cancelled = admin.await;
     shards.join();
-    drop((embedded, etcd, directories));
+    drop((embedded, etcd, zookeeper, directories));
     info!("stopped");
     Ok(())
 }

@@ -148,8 +148,8 @@ fn bad_flags_get_one_line() {
             &["--roles", "broker, bookie and coord"],
         ),
         (
-            format!("{GOOD} --metadata zk://127.0.0.1:1"),
-            &["--metadata", "etcd://"],
+            format!("{GOOD} --metadata oxia://127.0.0.1:1"),
+            &["--metadata", "etcd://", "zk://"],
         ),
         (
             format!("{GOOD} --metadata coord://127.0.0.1"),

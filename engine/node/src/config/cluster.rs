@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use geminga_coord::zookeeper;
 use geminga_log::Quorum;
 use geminga_netproto::peer::{Credentials, Quic, Transport};
 use serde::{Deserialize, Serialize};
@@ -79,19 +80,22 @@ impl From<Roles> for String {
 pub enum MetadataUrl {
     Coord(Vec<String>),
     Etcd(Vec<String>),
+    /// With the path, which is empty if the URL has none.
+    ZooKeeper(Vec<String>, String),
 }
 
 impl TryFrom<String> for MetadataUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        const FIX: &str =
-            "expected coord://HOST:PEER_PORT[,...] or etcd://HOST:PORT[,HOST:PORT...]";
+        const FIX: &str = "expected coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or \
+                           zk://HOST:PORT[,...][/PATH]";
         let (scheme, list) = text
             .trim()
             .trim_end_matches('/')
             .split_once("://")
             .ok_or(FIX)?;
+        let (list, path) = list.split_at(list.find('/').unwrap_or(list.len()));
         let address = |text: &str| {
             let (host, port) = text.trim().rsplit_once(':')?;
             Some(format!(
@@ -107,6 +111,8 @@ impl TryFrom<String> for MetadataUrl {
             .ok_or(FIX)?;
         let is_repeat = |index: usize| addresses[..index].contains(&addresses[index]);
         match scheme {
+            "zk" => zookeeper::check_path(path).map(|()| Self::ZooKeeper(addresses, path.into())),
+            _ if !path.is_empty() => Err(FIX),
             // Most likely a slip, which would leave the group smaller than was meant.
             "coord" if (0..addresses.len()).any(is_repeat) => Err("expected each address once"),
             "coord" => Ok(Self::Coord(addresses)),
@@ -121,6 +127,9 @@ impl From<MetadataUrl> for String {
         match url {
             MetadataUrl::Coord(addresses) => format!("coord://{}", addresses.join(",")),
             MetadataUrl::Etcd(addresses) => format!("etcd://{}", addresses.join(",")),
+            MetadataUrl::ZooKeeper(addresses, path) => {
+                format!("zk://{}{path}", addresses.join(","))
+            }
         }
     }
 }
@@ -250,7 +259,8 @@ impl Keys {
             .context("a node needs --metadata, such as --metadata coord://127.0.0.1:3181")?;
         ensure!(
             !roles.coord || matches!(metadata, MetadataUrl::Coord(_)),
-            "the coord role serves a store of its own; drop it from --roles to use etcd"
+            "the coord role serves a store of its own; drop it from --roles to use etcd or \
+             ZooKeeper"
         );
         let host = match (&self.advertise, self.bind.0) {
             (Some(host), _) => host.0.clone(),

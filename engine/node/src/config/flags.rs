@@ -57,7 +57,8 @@ pub struct Flags {
     /// What this node does: any of broker, bookie and coord, such as broker,bookie
     #[arg(long, value_name = "LIST", help_heading = NODE_ONLY)]
     roles: Option<String>,
-    /// The metadata store: coord://HOST:PEER_PORT[,...] or etcd://HOST:PORT[,...]
+    /// The metadata store: coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or
+    /// zk://HOST:PORT[,...][/PATH]
     #[arg(long, value_name = "URL", help_heading = NODE_ONLY)]
     metadata: Option<String>,
     /// The port for other nodes [default: 3181]

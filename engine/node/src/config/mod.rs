@@ -77,6 +77,7 @@ pub(crate) struct Keys {
     pub peer: PeerKeys,
     pub tls: TlsKeys,
     pub etcd: geminga_coord::etcd::Config,
+    pub zookeeper: geminga_coord::zookeeper::Config,
     pub auth: geminga_auth::Config,
     pub metrics: geminga_admin::metrics::Config,
     pub repair: geminga_ledger_client::repair::Config,
@@ -111,6 +112,7 @@ impl Default for Keys {
             peer: PeerKeys::default(),
             tls: TlsKeys::default(),
             etcd: Default::default(),
+            zookeeper: Default::default(),
             auth: Default::default(),
             metrics: Default::default(),
             repair: Default::default(),
@@ -156,6 +158,11 @@ impl Keys {
         ensure!(
             !self.etcd.is_set() || matches!(self.metadata, Some(MetadataUrl::Etcd(_))),
             "the etcd settings need --metadata etcd://..."
+        );
+        (self.zookeeper.validate()).map_err(|rule| anyhow!("zookeeper.{rule}"))?;
+        ensure!(
+            !self.zookeeper.is_set() || matches!(self.metadata, Some(MetadataUrl::ZooKeeper(..))),
+            "the zookeeper settings need --metadata zk://..."
         );
         self.offload.validate().map_err(anyhow::Error::msg)?;
         self.log.validate().map_err(|rule| anyhow!("log.{rule}"))?;

@@ -362,6 +362,35 @@ fn a_tls_key_that_would_do_nothing_is_refused() {
 }
 
 #[test]
+fn a_zookeeper_url_may_end_with_a_path() {
+    let servers = || vec!["zk1:2181".to_owned(), "zk2:2182".to_owned()];
+    for (typed, path) in [("", ""), ("/", ""), ("/apps/one/", "/apps/one")] {
+        let keys = load(&format!("--metadata zk://zk1:2181,zk2:2182{typed}"), &[]);
+        let url = MetadataUrl::ZooKeeper(servers(), path.into());
+        assert_eq!(keys.metadata.as_ref(), Some(&url));
+        assert_eq!(String::from(url), format!("zk://zk1:2181,zk2:2182{path}"));
+    }
+    let password = "--set zookeeper.password_file=file";
+    for (flags, expected) in [
+        ("zk://zk1/geminga".into(), "zk://HOST:PORT"),
+        ("zk://zk1:2181/a,zk2:2181/a".into(), "such as /apps/geminga"),
+        ("etcd://etcd1:2379/geminga".into(), "etcd://HOST:PORT"),
+        (format!("zk://zk1:2181 {password}"), "go together"),
+        (
+            format!("zk://zk1:2181 {password} --set zookeeper.user=a:b"),
+            "without a colon",
+        ),
+        (
+            format!("etcd://etcd1:2379 {password} --set zookeeper.user=a"),
+            "need --metadata zk://",
+        ),
+    ] {
+        let error = refusal(&format!("--metadata {flags}"), &[]);
+        assert!(error.contains(expected), "{flags}: {error}");
+    }
+}
+
+#[test]
 fn a_secret_in_the_wrong_place_is_not_repeated() {
     let (_keep, unquoted) = file("[etcd]\npassword = hunter2");
     let pem = "-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----";
