@@ -7,10 +7,11 @@ use geminga_broker::transaction::courier::fuzzing as broker;
 use geminga_coord::served::fuzzing as metadata;
 use geminga_ledger_client::fuzzing as bookie;
 use geminga_netproto::peer::fuzzing as handshake;
+use geminga_raft::fuzzing as raft;
 
 fn samples() -> Vec<Vec<u8>> {
     let services = [bookie::samples(), metadata::samples(), broker::samples()];
-    [handshake::samples(), services.concat()].concat()
+    [handshake::samples(), services.concat(), raft::samples()].concat()
 }
 
 fn size_at(bytes: &[u8], at: usize) -> Option<usize> {
@@ -38,6 +39,7 @@ libfuzzer_sys::fuzz_target!(init: geminga_fuzz::sow(samples()), |frame: &[u8]| {
     handshake::check(frame);
     metadata::check(frame);
     broker::check(frame);
+    raft::check(frame);
     if !bookie::check(frame) {
         let mut frame = frame.to_vec();
         reseal(&mut frame);
