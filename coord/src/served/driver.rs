@@ -460,12 +460,13 @@ impl<'a> Driver<'a> {
         oldest.map(|oldest| oldest.max(link.made))
     }
 
-    /// For how long it has owed one and sent nothing.
+    /// For how long it has owed a report and sent nothing. A slow write alone is no silence: a
+    /// second copy would only make it slower.
     fn silence(&self) -> Duration {
-        let since = self.link.as_ref().zip(self.owed_since());
-        since.map_or(Duration::ZERO, |(link, owed)| {
-            owed.max(link.heard).elapsed()
-        })
+        match &self.link {
+            Some(link) if link.is_report_owed => link.report_asked.max(link.heard).elapsed(),
+            _ => Duration::ZERO,
+        }
     }
 
     /// Returns whether the client goes on.
@@ -493,7 +494,8 @@ impl<'a> Driver<'a> {
                 }
             }
             next = link.report_asked + REPORT_EVERY;
-            if !link.is_report_owed && now >= next {
+            let is_in_doubt = is_suspect && now - link.report_asked >= SUSPICION_AFTER;
+            if !link.is_report_owed && (now >= next || is_in_doubt) {
                 (link.is_report_owed, link.report_asked) = (true, now);
                 self.send(REPORT_ID, &Request::Report);
             }

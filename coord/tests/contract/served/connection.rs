@@ -21,7 +21,7 @@ fn requests_are_pipelined_and_a_renewal_waits_behind_none() {
         let lease = store.grant(60 * SECOND).await.unwrap();
         nodes.0[0].host.delay(Host::current(), SECOND / 5);
         let start = time::now();
-        let reads = join_all((0..3000).map(|_| store.get("/a")));
+        let reads = join_all((0..1500).map(|_| store.get("/a")));
         let renewal = async {
             time::sleep(SECOND / 10).await;
             assert_eq!(store.renew(lease).await, Ok(true));
@@ -29,10 +29,10 @@ fn requests_are_pipelined_and_a_renewal_waits_behind_none() {
         };
         let (reads, renewed_after) = join(reads, renewal).await;
         assert!(reads.iter().all(|read| *read == Ok(None)));
-        assert!(renewed_after < SECOND, "{renewed_after:?}");
-        // One at a time would take ten minutes.
+        assert!(renewed_after < SECOND / 2, "{renewed_after:?}");
+        // One at a time would take five minutes.
         let took = start.elapsed();
-        assert!(2 * SECOND < took && took < 30 * SECOND, "{took:?}");
+        assert!(SECOND < took && took < 30 * SECOND, "{took:?}");
     });
 }
 
@@ -82,6 +82,24 @@ fn a_path_so_slow_that_it_seems_dead_still_serves() {
         for key in ["/a", "/b", "/c"] {
             applied(&store, Txn::new().put(key, text(""))).await;
         }
+    });
+}
+
+#[test]
+fn a_slow_write_is_sent_once() {
+    simulate(1, 3, async |nodes| {
+        let store = nodes.client().metadata();
+        let before = applied(&store, Txn::new().put("/a", text(""))).await;
+        let leader = nodes.leader().await;
+        let followers = || nodes.others(leader).filter_map(|it| it.process());
+        followers().for_each(|it| it.pause());
+        let resume = async {
+            time::sleep(2 * SECOND).await;
+            followers().for_each(|it| it.resume());
+        };
+        join(applied(&store, Txn::new().put("/a", text(""))), resume).await;
+        time::sleep(SECOND).await;
+        assert_eq!(leader.report().applied, before.0 + 1);
     });
 }
 

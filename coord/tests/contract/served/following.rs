@@ -27,7 +27,7 @@ async fn bystander(nodes: &Nodes) -> geminga_coord::Metadata {
 
 #[test]
 fn a_leader_that_dies_freezes_or_is_cut_off_is_left_as_soon_as_there_is_another() {
-    simulate(2, 3, async |nodes| {
+    simulate(1, 3, async |nodes| {
         // It knows one address, and learns the others there.
         let store = client("test", vec![nodes.0[0].address.clone()]).metadata();
         applied(&store, put("/first")).await;

@@ -39,7 +39,11 @@ fn a_group_of_three_keeps_the_contract_while_its_leaders_change() {
             node.host.delay(Host::current(), Duration::from_millis(20));
         }
         let unrest = async {
-            loop {
+            for round in 0.. {
+                // Leaders must last a second or two for a lease to run out at all.
+                if round >= 6 {
+                    time::sleep(2 * SECOND).await;
+                }
                 for _ in 0..3 {
                     time::sleep(Duration::from_millis(random::below(300))).await;
                     Host::current().reset_connections();

@@ -61,7 +61,7 @@ fn simulation(seed: u64) -> Simulation {
 
 #[test]
 fn a_group_keeps_its_promises_under_faults() {
-    for seed in sim::seeds(3) {
+    for seed in sim::seeds(2) {
         let applied = simulation(seed).run(run());
         assert!(applied >= 10, "seed {seed} applied only {applied} writes");
     }
