@@ -1,21 +1,20 @@
-"""The servers of a run: three etcd members and some nodes, each on a host of its own."""
+"""The servers of a run: some nodes and their metadata store, each on a host of its own."""
 
-import http.client
-import json
 import os
+import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from certificates import Authority
 from network import Host, Network
-from support import Failure, say, wait_until
-
-ETCD_MEMBERS = ["etcd1", "etcd2", "etcd3"]
+from stores import STORES
+from support import Failure, fetch, fetch_json, say, wait_until
 
 
 @dataclass(frozen=True)
@@ -23,42 +22,39 @@ class Options:
     seed: int
     seconds: float
     transport: str
+    store: str
     settings: dict[str, str]
     directory: Path
 
 
-def fetch(host: str, port: int, path: str, seconds: float = 2) -> bytes | None:
-    """The body of a 200 answer, after one redirect at most."""
-    for _ in range(2):
-        connection = http.client.HTTPConnection(host, port, timeout=seconds)
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            if response.status != 307:
-                return response.read() if response.status == 200 else None
-            target = urlsplit(response.headers["Location"])
-            host, path = str(target.hostname), f"{target.path}?{target.query}"
-        except (OSError, http.client.HTTPException):
-            return None
-        finally:
-            connection.close()
-    return None
+def serves_its_roles(host: Host) -> bool:
+    return fetch(host.address, 8080, "/status.html") is not None
 
 
 class Server:
-    def __init__(self, host: Host, roles: list[str], command: list[str], log: Path) -> None:
+    """The role `coord` stands for a member of the metadata store, whichever that is."""
+
+    def __init__(
+        self,
+        host: Host,
+        roles: list[str],
+        command: list[str],
+        log: Path,
+        probe: Callable[[Host], bool] = serves_its_roles,
+    ) -> None:
         self.host = host
         self.name = host.name
         self.roles = roles
         self._command = command
-        self._log = log
+        self.log = log
+        self._probe = probe
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         """Call it from the main thread: the server is killed when its starting thread ends."""
         assert self._process is None
         inherited = {key: value for key, value in os.environ.items() if key == "PATH"}
-        with self._log.open("ab") as log:
+        with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self.host.command("setpriv", "--pdeathsig", "KILL", *self._command),
                 stdin=subprocess.DEVNULL,
@@ -71,7 +67,7 @@ class Server:
     def check(self) -> None:
         """No fault of a run entitles a server to exit."""
         if self._process and (status := self._process.poll()) is not None:
-            last_words = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
+            last_words = "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
             raise Failure(f"{self.name} exited with status {status}:\n{last_words}")
 
     def send(self, number: signal.Signals) -> None:
@@ -104,8 +100,7 @@ class Server:
 
     def is_ready(self) -> bool:
         self.check()
-        port, path = (2379, "/health") if "etcd" in self.roles else (8080, "/status.html")
-        return fetch(self.host.address, port, path) is not None
+        return self._probe(self.host)
 
     def memory_bytes(self) -> int:
         """What is resident, apart from the program's own file."""
@@ -129,18 +124,25 @@ class Fleet:
             server.discard()
 
     def start(self) -> None:
+        self._start_all()
+        say("every server is ready")
+
+    def _start_all(self) -> None:
         """Starts all the servers that are not running, at once, and waits until all are ready."""
         for server in self.servers:
             if not server.is_running():
                 server.start()
         for server in self.servers:
             wait_until(server.is_ready, f"{server.name} to be ready")
-        say("every server is ready")
 
     def kill(self) -> None:
         say("kill -9 of every server")
-        for server in self.servers:
-            server.kill()
+        running = [server for server in self.servers if server.is_running()]
+        # All at once, or the last would have time to answer for the first.
+        for server in running:
+            server.send(signal.SIGKILL)
+        for server in running:
+            server.discard()
 
     def check(self) -> None:
         for server in self.servers:
@@ -154,52 +156,56 @@ class Fleet:
             self.check()
 
 
+def all_in_one(options: Options) -> dict[str, str]:
+    """Three nodes with every role that the store leaves to them."""
+    roles = "broker,bookie,coord" if options.store == "coord" else "broker,bookie"
+    return {f"node{number}": roles for number in (1, 2, 3)}
+
+
 class Cluster(Fleet):
-    """`nodes` gives each node's roles by its name."""
+    """`nodes` gives each node's roles by its name. If none is `coord`, the store gets three hosts."""
 
     def __init__(self, options: Options, nodes: dict[str, str], settings: dict[str, str]) -> None:
-        self.network = Network([*ETCD_MEMBERS, *nodes])
+        members = [name for name, roles in nodes.items() if "coord" in roles]
+        if not members:
+            members = [f"{options.store}{number}" for number in (1, 2, 3)]
+            nodes = dict.fromkeys(members, "coord") | nodes
+        self.network = Network(nodes)
+        self.store = STORES[options.store]([self.network.hosts[name] for name in members])
         self.settings = {"cluster.quorum": "3/3/2", "shards": "2"} | settings | options.settings
-        self._data = options.directory / "data"
+        self.data = options.directory / "data"
         self.servers: list[Server] = []
-        authority = Authority(self._data / "tls") if options.transport != "tcp" else None
+        authority = Authority(self.data / "tls") if options.transport != "tcp" else None
+        self._peer_settings = {
+            name: {"peer.transport": options.transport}
+            | (authority.issue(host) if authority else {})
+            for name, host in self.network.hosts.items()
+        }
         for name, host in self.network.hosts.items():
-            if name in ETCD_MEMBERS:
-                roles, command = "etcd", self._etcd_command(host)
+            roles, log = nodes[name].split(","), options.directory / f"{name}.log"
+            if "coord" in roles and options.store != "coord":
+                command = self.store.command(host, self.data / name)
+                self.servers.append(Server(host, roles, command, log, self.store.is_ready))
             else:
-                own = {"roles": nodes[name], "peer.transport": options.transport}
-                own |= authority.issue(host) if authority else {}
-                roles, command = nodes[name], self._node_command(host, own)
-            log = options.directory / f"{name}.log"
-            self.servers.append(Server(host, roles.split(","), command, log))
+                self.servers.append(Server(host, roles, self._node_command(host, nodes[name]), log))
 
-    def _etcd_command(self, host: Host) -> list[str]:
-        hosts = self.network.hosts
-        members = ",".join(f"{name}=http://{hosts[name].address}:2380" for name in ETCD_MEMBERS)
-        return [
-            os.environ["ETCD_BINARY"],
-            f"--name={host.name}",
-            f"--data-dir={self._data / host.name}",
-            f"--listen-client-urls=http://{host.address}:2379",
-            f"--advertise-client-urls=http://{host.address}:2379",
-            f"--listen-peer-urls=http://{host.address}:2380",
-            f"--initial-advertise-peer-urls=http://{host.address}:2380",
-            f"--initial-cluster={members}",
-            # Soon enough that a node which was cut off finds its watches compacted.
-            "--auto-compaction-retention=10s",
-            "--log-level=warn",
-        ]
-
-    def _node_command(self, host: Host, own: dict[str, str]) -> list[str]:
-        members = ",".join(f"{self.network.hosts[name].address}:2379" for name in ETCD_MEMBERS)
+    def _node_command(self, host: Host, roles: str) -> list[str]:
+        settings = self.settings | {"roles": roles} | self._peer_settings[host.name]
         return [
             os.environ["SERVER_BINARY"],
             "node",
-            f"--metadata=etcd://{members}",
-            f"--data-dir={self._data / host.name}",
+            f"--metadata={self.store.url()}",
+            f"--data-dir={self.data / host.name}",
             f"--bind={host.address}",
-            *(f"--set={key}={value}" for key, value in (self.settings | own).items()),
+            *(f"--set={key}={value}" for key, value in settings.items()),
         ]
+
+    def store_flags(self, host: Host) -> list[str]:
+        """How `geminga perf` reaches the store from `host`."""
+        flags, peer = [f"--metadata={self.store.url()}"], self._peer_settings[host.name]
+        if peer["peer.transport"] != "tcp":
+            flags += [f"--{key[5:].replace('_', '-')}={value}" for key, value in peer.items()]
+        return flags
 
     def having(self, role: str) -> list[Server]:
         return [server for server in self.servers if role in server.roles]
@@ -207,8 +213,44 @@ class Cluster(Fleet):
     def service_url(self) -> str:
         return "pulsar://" + ",".join(f"{each.host.address}:6650" for each in self.having("broker"))
 
+    def _at(self, address: str | None) -> Server | None:
+        return next((each for each in self.servers if each.host.address == address), None)
+
     def owner(self, topic: str, asked: Server, seconds: float = 10) -> Server | None:
         path = f"/lookup/v2/topic/persistent/public/default/{topic}"
-        answer = fetch(asked.host.address, 8080, path, seconds)
-        address = urlsplit(json.loads(answer)["brokerUrl"]).hostname if answer else None
-        return next((each for each in self.servers if each.host.address == address), None)
+        answer = fetch_json(asked.host.address, 8080, path, seconds)
+        return self._at(urlsplit(answer["brokerUrl"]).hostname) if answer else None
+
+    def leader(self, among: list[Server] | None = None) -> Server | None:
+        """The member that says that it leads the store, if just one of those asked does."""
+        asked = self.having("coord") if among is None else among
+        leaders = [each for each in asked if self.store.is_leader(each.host)]
+        return leaders[0] if len(leaders) == 1 else None
+
+    def await_leader(self) -> Server:
+        """Every member must be running."""
+        wait_until(self._checked(self.store.is_whole), "every member of the store to take part")
+        return wait_until(self._checked(self.leader), "the store to have a leader")
+
+    def bookies(self) -> dict[str, Any] | None:
+        return fetch_json(self.having("broker")[0].host.address, 8080, "/geminga/v1/bookies", 10)
+
+    def is_whole(self) -> bool:
+        """Whether the next disk may be lost, by the rule that operators are given."""
+        is_up = all(server.is_ready() for server in self.servers)
+        listed = is_up and self.store.is_whole() and self.bookies()
+        if not listed or listed["underReplicatedLedgers"]:
+            return False
+        states = [bookie["state"] for bookie in listed["bookies"]]
+        return states == ["writable"] * len(self.having("bookie"))
+
+    def await_whole(self) -> None:
+        wait_until(self._checked(self.is_whole), "every member and every copy to be in place")
+
+    def wipe(self, server: Server) -> None:
+        """Kills a node, and destroys all that it has stored."""
+        server.kill()
+        shutil.rmtree(self.data / server.name)
+
+    def _checked(self, condition: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: self.check() or condition()

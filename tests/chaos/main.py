@@ -13,16 +13,22 @@ from pathlib import Path
 
 import measurements
 from cluster import Options
+from failover import failover
 from faults import faults
+from full_load import full_load
 from geo import geo
+from stores import STORES
 from support import Failure, say
+from wipe import wipe
 
 # Each with its default duration, in seconds.
 SCENARIOS = {
     "faults": (faults, 1800),
     "geo": (geo, 300),
     "one-dead": (measurements.one_dead, 60),
-    "failover": (measurements.failover, 60),
+    "failover": (failover, 120),
+    "full-load": (full_load, 600),
+    "wipe": (wipe, 30),
     "frozen-bookie": (measurements.frozen_bookie, 300),
     "metadata-down": (measurements.metadata_down, 60),
 }
@@ -45,17 +51,23 @@ def parse() -> argparse.Namespace:
     listed = [f"  {name:14} {run.__doc__} ({time} s)" for name, (run, time) in SCENARIOS.items()]
     parser = argparse.ArgumentParser(
         prog="tests/chaos/run",
+        # `run` looks for --store too.
+        allow_abbrev=False,
         epilog="\n".join(["scenarios:", *listed]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("scenario", choices=SCENARIOS, metavar="SCENARIO")
     add = parser.add_argument
     add("--seconds", type=duration, help="how long the faults last")
+    add("--store", choices=STORES, default="coord", help="of the metadata (coord)")
     add("--transport", choices=["tcp", "tls", "quic"], default="tcp", help="of the links (tcp)")
     add("--seed", type=int, default=random.randrange(1 << 32), help="repeats choices, not timing")
     add("--set", type=setting, action="append", metavar="KEY=VALUE", help="for every node")
     add("--keep", action="store_true", help="keep the logs and the servers' data in any case")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.scenario == "geo" and arguments.store != "coord":
+        parser.error("geo has no choice of --store")
+    return arguments
 
 
 def main() -> int:
@@ -67,12 +79,13 @@ def main() -> int:
         seed=arguments.seed,
         seconds=arguments.seconds or seconds,
         transport=arguments.transport,
+        store=arguments.store,
         settings=dict(arguments.set or []),
         directory=directory,
     )
     replay = (
         f"{arguments.scenario} --seconds {options.seconds} --transport {options.transport}"
-        f" --seed {options.seed}"
+        f" --store {options.store} --seed {options.seed}"
     )
     # The servers' logs are in UTC.
     say(f"{replay}, from {time.strftime('%H:%M:%S', time.gmtime())} UTC")

@@ -3,18 +3,15 @@
 Each also ends by checking its history. Their timings need a machine that is doing nothing else.
 """
 
-import itertools
 import random
 import signal
-import statistics
 import time
 
-from cluster import Cluster, Options, Server
+from cluster import Cluster, Options, Server, all_in_one
 from history import Send
 from support import Failure, say
 from workload import Style, Workload, ledgers
 
-ALL_IN_ONE = {f"node{number}": "broker,bookie" for number in (1, 2, 3)}
 SEPARATE = {"broker1": "broker"} | {f"bookie{number}": "bookie" for number in (1, 2, 3)}
 SMALL_LEDGERS = {"log.rollover_entries": "100"}
 TOPICS = ["topic0", "topic1", "topic2"]
@@ -55,12 +52,6 @@ def begun(sends: list[Send], start: float, end: float) -> list[Send]:
     return [send for send in sends if start <= send.began < end]
 
 
-def longest_silence(workload: Workload, since: float) -> float:
-    """The longest wait for a receipt, whenever after `since` it began."""
-    receipts = sorted(send.ended for send in workload.acknowledged() if send.ended > since)
-    return max(after - before for before, after in itertools.pairwise([since, *receipts]))
-
-
 def p99_ms(sends: list[Send]) -> float:
     """A send that was refused or never answered counts as endless."""
     waits = sorted(send.ended - send.began if send.id else float("inf") for send in sends)
@@ -70,7 +61,7 @@ def p99_ms(sends: list[Send]) -> float:
 def one_dead(options: Options) -> None:
     """three nodes publish, roll over and create topics with one of them dead"""
     targets = Targets()
-    with Cluster(options, ALL_IN_ONE, SMALL_LEDGERS) as cluster:
+    with Cluster(options, all_in_one(options), SMALL_LEDGERS) as cluster:
         workload = load(cluster, options, TOPICS, rate=300, size=100)
         victim = owner_of(cluster, random.Random(options.seed).choice(TOPICS))
         say(f"kill -9 {victim.name}")
@@ -91,32 +82,6 @@ def one_dead(options: Options) -> None:
             targets.compare(f"{topic} wrote to {count} ledgers", "at least 2", count >= 2)
         cluster.start()
         workload.verify()
-    targets.conclude()
-
-
-def failover(options: Options) -> None:
-    """how long publishing pauses when the owner is killed, and when it stops gracefully"""
-    ways = [("kill -9", Server.kill, 5), ("a graceful stop", Server.stop, 1)]
-    pauses: dict[str, list[float]] = {name: [] for name, _, _ in ways}
-    chance, targets = random.Random(options.seed), Targets()
-    with Cluster(options, ALL_IN_ONE, {}) as cluster:
-        workload = load(cluster, options, TOPICS[:1], rate=200, size=100)
-        deadline = time.monotonic() + options.seconds
-        while time.monotonic() < deadline:
-            for name, end, _ in ways:
-                # At any point in the renewal of its lease.
-                cluster.watch(chance.uniform(2, 4))
-                owner, since = owner_of(cluster, TOPICS[0]), time.monotonic()
-                end(owner)
-                workload.await_receipts()
-                pauses[name].append(longest_silence(workload, since))
-                say(f"{name} of {owner.name}: no receipt for {pauses[name][-1]:.2f} s")
-                cluster.start()
-        workload.verify()
-    for name, _, limit in ways:
-        each = pauses[name]
-        figure = f"median {statistics.median(each):.2f} s, worst {max(each):.2f} s of {len(each)}"
-        targets.compare(f"after {name}: {figure}", f"{limit} s", max(each) <= limit)
     targets.conclude()
 
 
@@ -157,19 +122,20 @@ def frozen_bookie(options: Options) -> None:
 
 
 def metadata_down(options: Options) -> None:
-    """every etcd member is dead for a time; nothing is lost, and the cluster resumes unaided"""
-    with Cluster(options, ALL_IN_ONE, SMALL_LEDGERS) as cluster:
+    """the whole store is dead for a time; nothing is lost, and the cluster resumes unaided"""
+    nodes = dict.fromkeys(all_in_one(options), "broker,bookie")
+    with Cluster(options, nodes, SMALL_LEDGERS) as cluster:
         workload = load(cluster, options, TOPICS, rate=300, size=100)
         cluster.watch(random.Random(options.seed).uniform(2, 4))
-        say("kill -9 of every etcd member")
-        for member in cluster.having("etcd"):
+        say("kill -9 of every member of the store")
+        for member in cluster.having("coord"):
             member.kill()
         down = time.monotonic()
         cluster.watch(options.seconds)
         back = time.monotonic()
         cluster.start()
         workload.await_receipts()
-        say(f"every producer had new receipts {time.monotonic() - back:.1f} s after etcd's start")
+        say(f"every producer had new receipts {time.monotonic() - back:.1f} s after its start")
         meanwhile = sum(down < send.ended < back for send in workload.acknowledged())
         say(f"{meanwhile} sends were acknowledged while it was down")
         workload.verify()
