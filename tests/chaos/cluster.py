@@ -229,8 +229,8 @@ class Cluster(Fleet):
 
     def await_leader(self) -> Server:
         """Every member must be running."""
-        wait_until(self._checked(self.store.is_whole), "every member of the store to take part")
-        return wait_until(self._checked(self.leader), "the store to have a leader")
+        self._await(self.store.is_whole, "every member of the store to take part")
+        return self._await(self.leader, "the store to have a leader")
 
     def bookies(self) -> dict[str, Any] | None:
         return fetch_json(self.having("broker")[0].host.address, 8080, "/geminga/v1/bookies", 10)
@@ -245,12 +245,13 @@ class Cluster(Fleet):
         return states == ["writable"] * len(self.having("bookie"))
 
     def await_whole(self) -> None:
-        wait_until(self._checked(self.is_whole), "every member and every copy to be in place")
+        self._await(self.is_whole, "every member and every copy to be in place")
 
     def wipe(self, server: Server) -> None:
         """Kills a node, and destroys all that it has stored."""
         server.kill()
         shutil.rmtree(self.data / server.name)
 
-    def _checked(self, condition: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: self.check() or condition()
+    def _await(self, condition: Callable[[], Any], what: str) -> Any:
+        """Asks seldom, since each question has a node ask every member, or read every ledger."""
+        return wait_until(lambda: self.check() or condition(), what, pause=0.5)

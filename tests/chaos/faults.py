@@ -118,7 +118,7 @@ class Nemesis:
 
     def _await(self, find: Callable[[], Any], what: str) -> Any:
         """Faults go on ending meanwhile."""
-        return wait_until(lambda: self._wait(0) or find(), what)
+        return wait_until(lambda: self._wait(0) or find(), what, pause=0.2)
 
     def _leader(self) -> Server | None:
         leader = self._cluster.leader(self._spared("coord"))

@@ -22,13 +22,13 @@ def say(text: str) -> None:
     print(f"{time.monotonic() - _started:7.1f} s  {text}", flush=True)
 
 
-def wait_until(condition: Callable[[], Any], what: str) -> Any:
+def wait_until(condition: Callable[[], Any], what: str, pause: float = 0.05) -> Any:
     """Returns what `condition` came to."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (found := condition()):
         if time.monotonic() > deadline:
             raise Failure(f"waited {PATIENCE_SECONDS} s in vain for {what}")
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 
