@@ -31,6 +31,7 @@ SCENARIOS = {
     "wipe": (wipe, 30),
     "frozen-bookie": (measurements.frozen_bookie, 300),
     "metadata-down": (measurements.metadata_down, 60),
+    "metadata-speed": (measurements.metadata_speed, 20),
 }
 
 

@@ -1,15 +1,16 @@
 """Scenarios that measure how a cluster bears one fault, and compare the figures with targets.
 
-Each also ends by checking its history. Their timings need a machine that is doing nothing else.
+Those that publish end by checking their history. Their timings need a machine that is doing nothing else.
 """
 
+import os
 import random
 import signal
 import time
 
 from cluster import Cluster, Options, Server, all_in_one
 from history import Send
-from support import Failure, say
+from support import Failure, run, say
 from workload import Style, Workload, ledgers
 
 SEPARATE = {"broker1": "broker"} | {f"bookie{number}": "bookie" for number in (1, 2, 3)}
@@ -139,3 +140,13 @@ def metadata_down(options: Options) -> None:
         meanwhile = sum(down < send.ended < back for send in workload.acknowledged())
         say(f"{meanwhile} sends were acknowledged while it was down")
         workload.verify()
+
+
+def metadata_speed(options: Options) -> None:
+    """the latency and the rate of an idle three-member store, by `geminga perf metadata`"""
+    with Cluster(options, {}, {}) as cluster:
+        cluster.start()
+        flags = cluster.store_flags(cluster.await_leader().host)
+        for clients in (1, 64):
+            command = [os.environ["SERVER_BINARY"], "perf", "metadata", f"--clients={clients}"]
+            say(run(*command, f"--duration={options.seconds / 2}s", *flags).strip())

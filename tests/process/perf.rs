@@ -1,7 +1,9 @@
 //! `geminga perf` against a cluster of real processes.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::RangeBounds;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
@@ -97,6 +99,82 @@ fn perf_ledger_cleans_up_after_ctrl_c_and_after_a_killed_run_but_not_a_live_one(
     assert_eq!(live.end_with(Signal::INT).code(), Some(1));
     assert_eq!(live.log(), ["error: interrupted before the end"]);
     assert_eq!(ledger_count(&cluster), 0);
+}
+
+fn metadata(cluster: &Cluster, words: &str) -> Command {
+    let address = cluster[0].peer_address();
+    perf(&format!(
+        "metadata --metadata coord://{address} --cluster-name test {words}"
+    ))
+}
+
+fn lines_of(history: &Path) -> Vec<Value> {
+    let text = std::fs::read_to_string(history).unwrap_or_default();
+    let whole = text.split_inclusive('\n').filter(|it| it.ends_with('\n'));
+    whole.map(|it| serde_json::from_str(it).unwrap()).collect()
+}
+
+#[test]
+fn perf_metadata_records_all_that_it_counts_and_leaves_only_shared_keys() {
+    let (cluster, directory) = (Cluster::start(&["coord"], &[]), scratch());
+    let path = |name: &str| directory.path().join(name);
+    let recording = |name: &str, words: &str| {
+        let mut command = metadata(&cluster, words);
+        command.arg("--history").arg(path(name));
+        command
+    };
+    // A run's history begins with how it found each of the 128 shared keys.
+    let found_by = |name: &str| {
+        let (code, _) = outcome(recording(name, "--shared --duration 1ns"));
+        let lines = lines_of(&path(name));
+        assert_eq!((code, lines.len()), (0, 128));
+        Vec::from_iter(lines.into_iter().filter(|it| !it["value"].is_null()))
+    };
+
+    let mut rivals = recording("rivals", "--shared --clients 6 --duration 1h --json");
+    let mut rivals = Process::spawn(rivals.stdout(File::create(path("report")).unwrap()));
+    let ended = |how: &str| {
+        let lines = lines_of(&path("rivals")).into_iter();
+        Vec::from_iter(lines.filter(|it| it["outcome"] == how))
+    };
+    eventually(|| {
+        let is_enough = ended("applied").len() >= 30 && !ended("rejected").is_empty();
+        is_enough.then_some(()).ok_or("too few commits".to_owned())
+    });
+    assert_eq!(rivals.end_with(Signal::INT).code(), Some(0));
+    let report: Value = serde_json::from_slice(&std::fs::read(path("report")).unwrap()).unwrap();
+    let count = |name: &str| report[name]["samples"].as_u64().unwrap_or(0) as usize;
+    let mut applied = ended("applied");
+    assert_eq!(count("write") + count("comparison"), applied.len());
+    assert_eq!(count("rejection"), ended("rejected").len());
+
+    let mut written = BTreeMap::new();
+    applied.sort_by_key(|it| it["revision"].as_u64());
+    for commit in &applied {
+        for write in commit["writes"].as_array().unwrap() {
+            let key = (commit["pair"].as_u64(), write["key"].as_u64());
+            written.insert(key, [&write["value"], &commit["revision"]]);
+        }
+    }
+    written.retain(|_, [value, _]| !value.is_null());
+    let found = found_by("after");
+    let found = found.iter().map(|read| {
+        let key = (read["pair"].as_u64(), read["key"].as_u64());
+        (key, [&read["value"], &read["revision"]])
+    });
+    assert_eq!(BTreeMap::from_iter(found), written);
+
+    let (code, report) = outcome(metadata(&cluster, "--clients 3 --duration 100ms"));
+    assert_eq!((code, &report["rejection"]), (0, &Value::Null), "{report}");
+    assert_eq!(found_by("at last"), Vec::<Value>::new());
+
+    for (mut command, reason) in [
+        (recording("rivals", ""), "File exists"),
+        (metadata(&cluster, "--size 7B"), "from 8B to 64KiB"),
+        (perf("metadata --metadata 127.0.0.1:1"), "must be coord://"),
+    ] {
+        assert_refused(Process::spawn(&mut command), &[reason]);
+    }
 }
 
 fn quorum(cluster: &Cluster, words: &str) -> Command {
