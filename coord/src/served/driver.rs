@@ -21,7 +21,7 @@ use geminga_shard::time::{self, Instant, Sleep};
 use super::messages::{Envelope, Request, Response};
 use super::replica::{CHANGE_TIME_MAX, Declined, State};
 use super::search::{Directory, Found, Search};
-use super::{Broken, REQUESTS_MAX, UNSENT_BYTES_MAX, blame};
+use super::{Broken, FILLS_MAX, REQUESTS_MAX, UNSENT_BYTES_MAX, blame};
 use crate::metadata::REMOTE_TIME_OUT;
 use crate::{MetadataError, Revision};
 
@@ -43,9 +43,6 @@ const HURRIED_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Of the requests that may be open, these are kept for renewals and reports.
 const RESERVED: usize = 16;
-
-/// Enough to send every open request and read its answer.
-const STEPS_MAX: usize = 4 * REQUESTS_MAX;
 
 /// No call has it.
 const REPORT_ID: u64 = 0;
@@ -136,7 +133,6 @@ pub(super) struct Driver<'a> {
     /// When a call was last answered, or there was none.
     served: Instant,
     tick: Sleep,
-    steps: usize,
 }
 
 impl<'a> Driver<'a> {
@@ -156,37 +152,50 @@ impl<'a> Driver<'a> {
             silence_max: SILENCE_MAX,
             served: time::now(),
             tick: time::sleep(TICK),
-            steps: 0,
         }
     }
 
     pub async fn run(mut self) {
         let mut pacer = Pacer::new();
-        while poll_fn(|cx| self.poll_step(cx)).await {
+        while poll_fn(|cx| self.poll_turn(cx)).await {
             pacer.pace().await;
         }
     }
 
-    /// Does one thing, or gives `false` when it is to end. The clock comes after the connection,
-    /// so that a process which was paused first reads what arrived meanwhile.
-    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        if let Poll::Ready(call) = self.poll_inboxes(cx) {
-            return Poll::Ready(call.map(|call| self.admit(call)).is_some());
+    /// Does some of every kind of work, or gives `false` when it is to end. The clock comes after
+    /// the connection, so that a process which was paused first reads what arrived meanwhile.
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        let mut is_busy = self.on_link(cx, Self::receive);
+        while let Poll::Ready(call) = self.poll_inboxes(cx) {
+            let Some(call) = call else {
+                return Poll::Ready(false);
+            };
+            self.admit(call);
+            is_busy = true;
         }
-        if let Poll::Ready(stepped) = self.poll_link(cx) {
-            if let Err(broken) = stepped {
-                self.leave(broken);
+        is_busy |= self.poll_search(cx).is_ready();
+        if self.tick.poll_unpin(cx).is_ready() {
+            if !self.look_at_clock() {
+                return Poll::Ready(false);
             }
-            // A busy connection must not keep the clock from ever being looked at.
-            self.steps = self.steps.wrapping_add(1);
-            let is_due =
-                self.steps.is_multiple_of(STEPS_MAX) && time::now() >= self.tick.deadline();
-            return Poll::Ready(!is_due || self.look_at_clock());
+            is_busy = true;
         }
-        if self.poll_search(cx).is_ready() {
-            return Poll::Ready(true);
+        match self.on_link(cx, Self::transmit) || is_busy {
+            true => Poll::Ready(true),
+            false => Poll::Pending,
         }
-        self.tick.poll_unpin(cx).map(|()| self.look_at_clock())
+    }
+
+    /// Returns whether there is more to do.
+    fn on_link(
+        &mut self,
+        cx: &mut Context<'_>,
+        work: fn(&mut Self, &mut Context<'_>) -> Result<bool, Broken>,
+    ) -> bool {
+        work(self, cx).unwrap_or_else(|broken| {
+            self.leave(broken);
+            true
+        })
     }
 
     fn poll_inboxes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Call>> {
@@ -223,28 +232,36 @@ impl<'a> Driver<'a> {
         self.calls.insert(self.last_id, call);
     }
 
-    fn poll_link(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
-        let Some(link) = &mut self.link else {
-            return Poll::Pending;
-        };
-        if let Some(frame) = link.connection.next_frame()? {
-            let (envelope, response) = Response::decode(&frame)?;
-            return Poll::Ready(self.deliver(envelope, response));
+    fn receive(&mut self, cx: &mut Context<'_>) -> Result<bool, Broken> {
+        let mut fills = 0..FILLS_MAX;
+        while let Some(link) = &mut self.link {
+            if let Some(frame) = link.connection.next_frame()? {
+                let (envelope, response) = Response::decode(&frame)?;
+                self.deliver(envelope, response)?;
+            } else if fills.next().is_none() {
+                return Ok(true);
+            } else if link.connection.poll_fill(cx)?.is_ready() {
+                link.heard = time::now();
+            } else {
+                break;
+            }
         }
-        let room = link.connection.queue().len() < UNSENT_BYTES_MAX;
-        if room && let Some(id) = link.unsent.pop_front() {
-            self.send_call(id);
-            return Poll::Ready(Ok(()));
+        Ok(false)
+    }
+
+    fn transmit(&mut self, cx: &mut Context<'_>) -> Result<bool, Broken> {
+        let has_room = |link: &mut Link| link.connection.queue().len() < UNSENT_BYTES_MAX;
+        while let Some(link) = &mut self.link {
+            if has_room(link)
+                && let Some(id) = link.unsent.pop_front()
+            {
+                self.send_call(id);
+            } else {
+                let _ = link.connection.poll_flush(cx)?;
+                return Ok(has_room(link) && !link.unsent.is_empty());
+            }
         }
-        let _ = link.connection.poll_flush(cx)?;
-        if link.connection.poll_fill(cx)?.is_ready() {
-            link.heard = time::now();
-            return Poll::Ready(Ok(()));
-        }
-        match !room && link.connection.queue().len() < UNSENT_BYTES_MAX {
-            true => Poll::Ready(Ok(())),
-            false => Poll::Pending,
-        }
+        Ok(false)
     }
 
     fn send_call(&mut self, id: u64) {
@@ -516,7 +533,9 @@ impl<'a> Driver<'a> {
         let over: Vec<_> = self.calls.extract_if(.., is_over).collect();
         let mut is_clogged = false;
         for (_, mut call) in over {
-            is_clogged |= call.first_sent.is_some() && call.deadline <= now;
+            // A new connection is not to blame for the time that a call spent on an older one.
+            let made = self.link.as_ref().map(|link| link.made);
+            is_clogged |= call.first_sent >= made && call.deadline <= now;
             let reason = match (call.excuse.take(), &self.link, &self.search) {
                 (Some(excuse), Some(_), _) => excuse,
                 (_, Some(link), _) => blame(&link.address, "it leads, but gave no answer in time"),

@@ -36,6 +36,9 @@ const FRAME_BYTES_MAX: usize = 2 * PAGE_BYTES + TXN_BYTES_MAX;
 const REQUESTS_MAX: usize = 256;
 const UNSENT_BYTES_MAX: usize = 1 << 20;
 
+/// How often either side reads its connection before it turns to other work.
+const FILLS_MAX: usize = 32;
+
 const WATCHES_MAX: usize = 256;
 
 /// Why a connection cannot go on.

@@ -19,7 +19,9 @@ use geminga_shard::time::{self, Sleep};
 
 use super::messages::{Envelope, Request, Response};
 use super::replica::{Changes, Declined, Replica, Reply, Write};
-use super::{Broken, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX, WATCHES_MAX};
+use super::{
+    Broken, FILLS_MAX, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX, WATCHES_MAX,
+};
 use crate::metadata::TTL_SECONDS_MAX;
 use crate::watch::BACKLOG_MAX;
 use crate::{Lease, MetadataError, Revision, TXN_BYTES_MAX};
@@ -77,39 +79,48 @@ impl Server<'_> {
     async fn run(mut self) -> Broken {
         let mut pacer = Pacer::new();
         loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_step(cx)).await {
+            if let Err(broken) = poll_fn(|cx| self.poll_turn(cx)).await {
                 return broken;
             }
             pacer.pace().await;
         }
     }
 
-    /// Does one thing. Sending comes last, so that many responses share a write.
-    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
-        let room = self.connection.queue().len() < UNSENT_BYTES_MAX;
-        if room {
-            if let Poll::Ready(Some((id, done))) = self.working.poll_next_unpin(cx) {
-                self.finish(id, done);
-                return Poll::Ready(Ok(()));
+    /// Does some of every kind of work. On a busy executor turns are rare, and a kind that waited
+    /// for the others to run out would never be done.
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        let (mut is_busy, mut fills) = (false, 0..FILLS_MAX);
+        while self.has_room() && self.working.len() < REQUESTS_MAX {
+            if let Some(frame) = self.connection.next_frame()? {
+                let (id, request) = Request::decode(&frame)?;
+                self.start(id, request);
+            } else if fills.next().is_some() && self.connection.poll_fill(cx)?.is_ready() {
+                self.silence = time::sleep(SILENCE_MAX);
+            } else {
+                break;
             }
-            if self.poll_changes(cx)?.is_ready() {
-                return Poll::Ready(Ok(()));
-            }
-            if self.working.len() < REQUESTS_MAX {
-                if let Some(frame) = self.connection.next_frame()? {
-                    return Poll::Ready(Request::decode(&frame).map(|(id, it)| self.start(id, it)));
-                }
-                if self.connection.poll_fill(cx)?.is_ready() {
-                    self.silence = time::sleep(SILENCE_MAX);
-                    return Poll::Ready(Ok(()));
-                }
-            }
+            is_busy = true;
         }
+        while self.has_room()
+            && let Poll::Ready(Some((id, done))) = self.working.poll_next_unpin(cx)
+        {
+            self.finish(id, done);
+            is_busy = true;
+        }
+        is_busy |= self.has_room() && self.poll_changes(cx)?.is_ready();
+        let was_full = !self.has_room();
         let _ = self.connection.poll_flush(cx)?;
-        if !room && self.connection.queue().len() < UNSENT_BYTES_MAX {
-            return Poll::Ready(Ok(()));
+        if self.silence.poll_unpin(cx).is_ready() {
+            return Poll::Ready(Err(Broken::Silent));
         }
-        self.silence.poll_unpin(cx).map(|()| Err(Broken::Silent))
+        match is_busy || (was_full && self.has_room()) {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
+    }
+
+    fn has_room(&mut self) -> bool {
+        self.connection.queue().len() < UNSENT_BYTES_MAX
     }
 
     fn start(&mut self, id: u64, request: Request) {

@@ -1,5 +1,6 @@
 //! The store of the coord role: real groups, asked through the real client.
 
+mod busy;
 mod connection;
 mod faults;
 mod following;

@@ -27,7 +27,7 @@ fn identity(cluster: &str) -> Identity {
     }
 }
 
-fn pool() -> BufferPool {
+pub fn pool() -> BufferPool {
     BufferPool::new(Budget::new(64 << 20))
 }
 
@@ -40,6 +40,19 @@ pub fn client(cluster: &str, addresses: Vec<String>) -> Client {
     let (client, driving) = served::connect(dialer(cluster), addresses, Stop::new());
     spawn(driving);
     client
+}
+
+pub fn listen(address: SocketAddr, shards: Shards, desk: Rc<dyn Desk>, stop: Stop) -> SocketAddr {
+    let server = peer::Server {
+        identity: identity("test"),
+        transport: Transport::Tcp,
+        shards,
+        pools: vec![pool()],
+        acceptor: Arc::new(NoOtherRole),
+    };
+    peer::listen_apart(address, server, desk, stop)
+        .unwrap()
+        .local_addr()
 }
 
 /// A peer port. It opens before its member starts, so that the system can choose its number.
@@ -56,15 +69,8 @@ impl Port {
             pool: pool(),
             stop: Stop::new(),
         });
-        let server = peer::Server {
-            identity: identity("test"),
-            transport: Transport::Tcp,
-            shards,
-            pools: vec![pool()],
-            acceptor: Arc::new(NoOtherRole),
-        };
-        let listening = peer::listen_apart(address, server, port.clone(), port.stop.clone());
-        (port, listening.unwrap().local_addr())
+        let bound = listen(address, shards, port.clone(), port.stop.clone());
+        (port, bound)
     }
 
     pub async fn stop(&self) {

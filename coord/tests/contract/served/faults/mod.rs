@@ -84,7 +84,7 @@ fn assert_caught(bug: &'static str, likely: u64, symptoms: &[&str]) {
 fn a_member_that_keeps_its_id_when_emptied_is_caught() {
     assert_caught(
         "an_emptied_member_keeps_its_id",
-        0,
+        3,
         &[workload::STALE, workload::UNTRUE],
     );
 }
@@ -96,7 +96,7 @@ fn a_group_that_remembers_no_outcomes_is_caught() {
 
 #[test]
 fn a_leader_that_reads_without_a_round_is_caught() {
-    assert_caught("reads_skip_their_round", 0, &[workload::STALE]);
+    assert_caught("reads_skip_their_round", 1, &[workload::STALE]);
 }
 
 #[test]
