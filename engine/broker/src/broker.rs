@@ -55,7 +55,7 @@ impl BrokerSeed {
             dialer,
         } = resources;
         let memory_bytes = pool.budget().limit();
-        let schemas = schema::Registry::new(metadata.clone());
+        let schemas = schema::Registry::new(metadata.clone(), logs.floor());
         let cluster_name = &handle.identity().cluster_name;
         let [catalog, of_remotes] =
             [(); 2].map(|()| Catalog::new(metadata.clone(), logs.clone(), &config, cluster_name));

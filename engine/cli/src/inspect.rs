@@ -38,7 +38,7 @@ enum Subject {
     },
 }
 
-#[derive(Clone, Copy, PartialEq, clap::Subcommand)]
+#[derive(Clone, PartialEq, clap::Subcommand)]
 enum View {
     /// Show which bookie and cluster the files belong to
     Identity,
@@ -50,6 +50,15 @@ enum View {
     Entries {
         /// The ledger's id, which is the first part of a message id
         ledger: u64,
+    },
+    /// Print the messages in ledgers, as a JSON object each
+    Messages {
+        /// The ledgers' ids, oldest first
+        #[arg(required = true)]
+        ledgers: Vec<u64>,
+        /// Print every value in Base64, even if it is encrypted
+        #[arg(long)]
+        raw: bool,
     },
     /// Check every checksum, and name each damaged file
     Verify,
@@ -76,6 +85,9 @@ pub fn inspect(args: InspectArgs) -> anyhow::Result<()> {
         View::Segments => printer.segments(),
         View::Ledgers => printer.ledgers(),
         View::Entries { ledger } => printer.entries(LedgerId(ledger)),
+        View::Messages { ref ledgers, raw } => {
+            crate::consume::print_stored(&inspector, ledgers, raw, &mut printer.out)
+        }
         View::Verify => printer.verify(),
     };
     match printed.and_then(|()| printer.out.flush()) {
@@ -186,11 +198,7 @@ impl<W: Write> Printer<'_, W> {
             }
         });
         printed?;
-        if !known && self.inspector.damage().is_empty() {
-            return Err(io::Error::other(format!(
-                "this node holds no ledger {ledger}; `geminga inspect ledgers` lists those it does"
-            )));
-        }
+        require_known(self.inspector, ledger, known)?;
         table.finish()
     }
 
@@ -214,6 +222,20 @@ impl<W: Write> Printer<'_, W> {
             "Checked {files} files and {entries} entries{verdict}."
         )
     }
+}
+
+/// Damage may hide a ledger, and is reported as such.
+pub(crate) fn require_known(
+    inspector: &Inspector,
+    ledger: LedgerId,
+    known: bool,
+) -> io::Result<()> {
+    if !known && inspector.damage().is_empty() {
+        return Err(io::Error::other(format!(
+            "this node holds no ledger {ledger}; `geminga inspect ledgers` lists those it does"
+        )));
+    }
+    Ok(())
 }
 
 fn print_fields(out: &mut impl Write, json: bool, fields: Vec<(&str, Value)>) -> io::Result<()> {

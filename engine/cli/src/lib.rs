@@ -1,11 +1,12 @@
 //! Commands for people: `produce` and `consume`, which work with any Pulsar broker, `admin`,
-//! `token`, and those that work on a stopped node's files.
+//! `token`, `metadata`, and those that work on a stopped node's files.
 
 mod admin;
 mod consume;
 mod inspect;
 mod inspect_object;
 mod lines;
+mod metadata;
 mod move_journal;
 mod produce;
 mod storage_dirs;
@@ -22,6 +23,7 @@ pub use admin::{AdminArgs, admin};
 pub use consume::{ConsumeArgs, consume};
 pub use geminga_remote::VARIABLES;
 pub use inspect::{InspectArgs, inspect};
+pub use metadata::{MetadataCommand, StoreUse};
 pub use move_journal::{MoveJournalArgs, move_journal};
 pub use produce::{ProduceArgs, produce};
 pub use token::{TokenArgs, token};

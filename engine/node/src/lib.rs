@@ -4,6 +4,7 @@ pub mod config;
 mod control;
 mod directories;
 mod machine;
+pub mod metadata;
 pub mod node;
 pub mod server;
 pub mod standalone;

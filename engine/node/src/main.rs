@@ -26,6 +26,8 @@ enum Command {
     Node(Box<Flags>),
     /// Look after a running cluster
     Admin(geminga_cli::AdminArgs),
+    /// Back up or restore the metadata, or move it to another store
+    Metadata(geminga::metadata::Args),
     /// Measure a disk, or a server that speaks Pulsar's protocol
     Perf(geminga_perf::Args),
     /// Publish messages to a topic
@@ -44,11 +46,11 @@ fn run(command: Command) -> anyhow::Result<()> {
     let is_for_clients =
         |name: &OsString| geminga_cli::VARIABLES.iter().any(|listed| name == *listed);
     let variables = std::env::vars_os().filter(|(name, _)| !is_for_clients(name));
-    let load = |flags: Box<Flags>| Config::load(&flags, variables);
     match command {
-        Command::Standalone(flags) => server::run_standalone(load(flags)?),
-        Command::Node(flags) => server::run_node(load(flags)?),
+        Command::Standalone(flags) => server::run_standalone(Config::load(&flags, variables)?),
+        Command::Node(flags) => server::run_node(Config::load(&flags, variables)?),
         Command::Admin(args) => geminga_cli::admin(args),
+        Command::Metadata(args) => geminga::metadata::run(args, variables),
         Command::Perf(args) => geminga_perf::run(args),
         Command::Produce(args) => geminga_cli::produce(args),
         Command::Consume(args) => geminga_cli::consume(args),

@@ -36,7 +36,7 @@ use crate::node::Store;
 use crate::wiring::{self, cannot_listen};
 use crate::{control, machine, standalone};
 
-const METADATA_FILE: &str = "metadata.redb";
+pub(crate) const METADATA_FILE: &str = "metadata.redb";
 const OFFLOAD_NOTE_FILE: &str = "offload-directory";
 
 /// The kernel closes a killed process's io_uring, and so its listener, some time after the process

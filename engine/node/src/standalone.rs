@@ -9,7 +9,8 @@ use geminga_admin::metrics::Probe;
 use geminga_bookie::{BookieSeed, Redundancy, Storage};
 use geminga_broker::{BrokerHandle, BrokerSeed, Resources};
 use geminga_coord::Metadata;
-use geminga_log::{Ledgers, Logs, Offloading};
+use geminga_ledger_client::restore::{Aftermath, Restore, warn_of_suspension};
+use geminga_log::{Ledgers, Logs, Offloading, Reconciler};
 use geminga_netproto::tls::Ports;
 use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards};
 
@@ -28,7 +29,12 @@ pub struct Standalone {
 pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Result<Standalone> {
     let entrances = options.listen()?;
     let storage = options.for_storage(shards.count(), Redundancy::Alone);
+    let is_restored = Restore::fetch(&metadata).await?.is_some();
     let bookies = Storage::open(storage, &metadata).await?;
+    let aftermath = match is_restored {
+        true => reconcile(&metadata, &bookies[0]).await?,
+        false => Aftermath::default(),
+    };
     let identity = options.identity(Ports::of(&entrances));
     let (broker, brokers) = BrokerHandle::new(identity, &options.broker, shards.count());
     let mut server = Standalone {
@@ -48,6 +54,7 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
             log: options.log.clone(),
             offloading: options.offloading.clone(),
             metadata: metadata.clone(),
+            aftermath: aftermath.clone(),
             probes: server.probes.clone(),
             failure: server.failure.clone(),
         };
@@ -70,6 +77,21 @@ pub async fn start(shards: Shards, options: Options, metadata: Metadata) -> Resu
         .tasks
         .push(geminga_shard::spawn(server.broker().accept(entrances)));
     Ok(server)
+}
+
+/// The store is this process's alone, so a restore cannot be finished while it runs.
+async fn reconcile(metadata: &Metadata, bookie: &BookieSeed) -> Result<Aftermath> {
+    let reconciler = Reconciler {
+        metadata,
+        bookie: Some(bookie),
+        is_alone: true,
+        perishables: geminga_broker::PERISHABLES,
+    };
+    let aftermath = reconciler.run().await?;
+    if aftermath.suspends_deletion() {
+        warn_of_suspension();
+    }
+    Ok(aftermath)
 }
 
 impl Standalone {
@@ -106,6 +128,7 @@ struct Shard {
     log: geminga_log::Config,
     offloading: Option<Offloading>,
     metadata: Metadata,
+    aftermath: Aftermath,
     probes: PerShard<Probe>,
     failure: Failure,
 }
@@ -119,6 +142,7 @@ impl Shard {
             log,
             offloading,
             metadata,
+            aftermath,
             probes,
             failure,
         } = self;
@@ -129,7 +153,7 @@ impl Shard {
         };
         drop(ready.send(Ok(())));
 
-        let ledgers = Ledgers::new(metadata.clone(), bookie.clone(), id, count);
+        let ledgers = Ledgers::new(metadata.clone(), bookie.clone(), id, count).after(aftermath);
         let _probe = probes.install(id, Probe::new(&ledgers, Some(&bookie), &pool));
         let logs = Logs::new(ledgers.clone(), metadata.clone(), log, pool.clone());
         offloading.into_iter().for_each(|it| logs.offload_to(it));

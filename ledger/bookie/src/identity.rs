@@ -15,7 +15,9 @@ use crate::format::identity::{CHECK_FLAGS, Identity, Role};
 use crate::site::FileKind;
 use crate::{BookieId, OpenError, Options, Redundancy, Registration};
 
-const CLUSTER_KEY: &str = "/cluster";
+pub const CLUSTER_KEY: &str = "/cluster";
+/// A restore writes this first, and the cluster's record last.
+pub const RESTORE_KEY: &str = "/restore";
 const RECORD_VERSION: u16 = 1;
 
 struct Directory<'a> {
@@ -121,9 +123,17 @@ async fn join_cluster(
     name: &str,
     formatted: Option<&Path>,
 ) -> Result<u128, OpenError> {
+    let mut has_tried = false;
     let stored = loop {
         if let Some(stored) = metadata.get(CLUSTER_KEY).await? {
             break stored.value;
+        }
+        if (has_tried || formatted.is_some()) && metadata.get(RESTORE_KEY).await?.is_some() {
+            return Err(OpenError::Identity(
+                "the metadata store is only partly restored: let `geminga metadata restore` end, \
+                 or run it again, before starting a broker or a bookie"
+                    .to_owned(),
+            ));
         }
         if let Some(dir) = formatted {
             return Err(OpenError::Identity(format!(
@@ -134,23 +144,27 @@ async fn join_cluster(
         }
         let body = [&random_id().to_le_bytes(), name.as_bytes()].concat();
         let value = record::seal(RECORD_VERSION, &body);
-        let create = Txn::new().if_absent(CLUSTER_KEY).put(CLUSTER_KEY, value);
-        metadata.settle(create).await?;
+        let is_empty = Txn::new().if_absent(CLUSTER_KEY).if_absent(RESTORE_KEY);
+        metadata.settle(is_empty.put(CLUSTER_KEY, value)).await?;
+        has_tried = true;
     };
-    let opened = record::open(CLUSTER_KEY, &stored, RECORD_VERSION);
-    let (_, body) = opened.map_err(MetadataError::from)?;
-    let Some((id, stored_name)) = body.split_first_chunk() else {
-        let damaged = RecordError::damaged(CLUSTER_KEY, "it is too short");
-        return Err(MetadataError::from(damaged).into());
-    };
-    if stored_name != name.as_bytes() {
-        let stored_name = String::from_utf8_lossy(stored_name);
+    let (id, stored_name) = cluster_in(&stored).map_err(MetadataError::from)?;
+    if stored_name != name {
         return Err(OpenError::Identity(format!(
             "the metadata belongs to cluster {stored_name:?}, not {name:?}: start with that \
              --cluster-name, or with another --data-dir or --metadata"
         )));
     }
-    Ok(u128::from_le_bytes(*id))
+    Ok(id)
+}
+
+/// The id and the name in a cluster's record.
+pub fn cluster_in(sealed: &[u8]) -> Result<(u128, String), RecordError> {
+    let (_, body) = record::open(CLUSTER_KEY, sealed, RECORD_VERSION)?;
+    let too_short = || RecordError::damaged(CLUSTER_KEY, "it is too short");
+    let (id, name) = body.split_first_chunk().ok_or_else(too_short)?;
+    let name = String::from_utf8_lossy(name).into_owned();
+    Ok((u128::from_le_bytes(*id), name))
 }
 
 fn random_id() -> u128 {

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
 use futures::lock::Mutex;
 use geminga_bookie::LedgerId;
@@ -12,7 +13,7 @@ use geminga_shard::{Slot, random};
 use crate::record::FORMAT_VERSION;
 use crate::records_generated::{CounterRecord, CounterRecordArgs};
 
-const KEY: &str = "/counters/ledgers";
+pub(crate) const KEY: &str = "/counters/ledgers";
 
 /// Makes the claim a negligible part of opening ledgers, and keeps ids short enough to read.
 const BLOCK: u64 = 1024;
@@ -48,13 +49,24 @@ impl Allocator {
     }
 }
 
+/// The first counter that has not been handed out.
+pub(crate) fn decode(sealed: &[u8]) -> Result<u64, RecordError> {
+    Ok(record::open_table::<CounterRecord>(KEY, sealed, FORMAT_VERSION)?.next())
+}
+
+pub(crate) fn encode(next: u64) -> Bytes {
+    let (mut builder, claim) = (FlatBufferBuilder::new(), random::u64());
+    let root = CounterRecord::create(&mut builder, &CounterRecordArgs { next, claim });
+    record::seal_table(FORMAT_VERSION, builder, root)
+}
+
 /// Every lost race is another claimant's win, so this ends.
 async fn claim(metadata: &Metadata, lowest: u64) -> Result<Block, MetadataError> {
     loop {
         let (txn, next) = match metadata.get(KEY).await? {
             Some(found) => (
                 Txn::new().if_revision(KEY, found.revision),
-                record::open_table::<CounterRecord>(KEY, &found.value, FORMAT_VERSION)?.next(),
+                decode(&found.value)?,
             ),
             None => (Txn::new().if_absent(KEY), 1),
         };
@@ -62,14 +74,7 @@ async fn claim(metadata: &Metadata, lowest: u64) -> Result<Block, MetadataError>
         if start > LedgerId::COUNTER_MAX - BLOCK {
             return Err(RecordError::damaged(KEY, "no ledger ids are left").into());
         }
-        let mut builder = FlatBufferBuilder::new();
-        let fields = CounterRecordArgs {
-            next: start + BLOCK,
-            claim: random::u64(),
-        };
-        let root = CounterRecord::create(&mut builder, &fields);
-        let value = record::seal_table(FORMAT_VERSION, builder, root);
-        let claimed = metadata.settle(txn.put(KEY, value)).await?;
+        let claimed = metadata.settle(txn.put(KEY, encode(start + BLOCK))).await?;
         if claimed.is_some() {
             let counters = start..start + BLOCK;
             return Ok(Block { counters, claimed });

@@ -14,6 +14,7 @@ use crate::bookies::Sole;
 use crate::ids::Allocator;
 use crate::link::{Link, ReadRequest};
 use crate::record::{self, LedgerRecord, State};
+use crate::restore::{Aftermath, Floor};
 use crate::tombstones::{self, Signals};
 use crate::{
     BookieInfo, Bookies, Config, Counters, LedgerError, Quorum, Reader, Status, Totals, Writer,
@@ -38,6 +39,7 @@ pub(crate) struct Inner {
     shard: ShardId,
     shards: usize,
     ids: Allocator,
+    aftermath: RefCell<Aftermath>,
     collector: Cell<Option<Task<()>>>,
 }
 
@@ -74,11 +76,27 @@ impl Ledgers {
             shard,
             shards,
             ids: Allocator::default(),
+            aftermath: RefCell::default(),
             collector: Cell::new(None),
         }));
         let collector = spawn_background(tombstones::collect_until_stopped(ledgers.clone()));
         ledgers.0.collector.set(Some(collector));
         ledgers
+    }
+
+    /// Abides by what a restore has left. Call it at once, before any await.
+    pub fn after(self, restore: Aftermath) -> Self {
+        self.0.aftermath.replace(restore);
+        self
+    }
+
+    /// Whether the metadata may be out of date, so that nothing is to be deleted on its word.
+    pub fn suspends_deletion(&self) -> bool {
+        self.0.aftermath.borrow().suspends_deletion()
+    }
+
+    pub fn floor(&self) -> Floor {
+        self.0.aftermath.borrow().floor
     }
 
     /// Ends tombstone collection. What is left is collected after the next start.

@@ -27,6 +27,7 @@ mod recovery;
 mod remote;
 pub mod repair;
 mod replicas;
+pub mod restore;
 mod roster;
 mod tombstones;
 mod waiver;

@@ -5,7 +5,7 @@
 //! Nothing is ever deleted because a listing lacks it.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use flatbuffers::FlatBufferBuilder;
@@ -40,6 +40,23 @@ impl Signals {
     }
 }
 
+pub(crate) fn key(ledger: LedgerId) -> String {
+    format!("{PREFIX}{:016x}", ledger.0)
+}
+
+/// Has `bookies` delete a ledger that has no record.
+pub(crate) fn put(ledger: LedgerId, bookies: BTreeSet<BookieId>) -> Txn {
+    let mut builder = FlatBufferBuilder::new();
+    let fields = TombstoneRecordArgs {
+        bookies: Some(builder.create_vector_from_iter(bookies.into_iter().map(stored_bookie))),
+    };
+    let root = TombstoneRecord::create(&mut builder, &fields);
+    Txn::new().put(
+        key(ledger),
+        record::seal_table(FORMAT_VERSION, builder, root),
+    )
+}
+
 impl Ledgers {
     /// The transaction that deletes `ledger`: one condition and two writes. Commit it together with
     /// unlisting the ledger, then call [`Ledgers::collect_soon`].
@@ -48,16 +65,9 @@ impl Ledgers {
     /// bookie admits its writer again.
     pub async fn deletion(&self, ledger: LedgerId) -> Result<Txn, LedgerError> {
         let (deleted, revision) = self.fetch(ledger).await?;
-        let bookies = deleted.bookies();
-        let mut builder = FlatBufferBuilder::new();
-        let fields = TombstoneRecordArgs {
-            bookies: Some(builder.create_vector_from_iter(bookies.into_iter().map(stored_bookie))),
-        };
-        let root = TombstoneRecord::create(&mut builder, &fields);
-        let tombstone = record::seal_table(FORMAT_VERSION, builder, root);
         let key = crate::record::key(ledger);
         let txn = Txn::new().if_revision(&key, revision).delete(key);
-        Ok(txn.put(format!("{PREFIX}{:016x}", ledger.0), tombstone))
+        Ok(txn.and(put(ledger, deleted.bookies())))
     }
 
     /// Collects now, for a caller that is about to exit.
@@ -108,6 +118,7 @@ async fn collect(ledgers: &Ledgers) -> Result<(), MetadataError> {
     let mut pages = metadata.pages(PREFIX, TXN_OPERATIONS_MAX);
     while !ledgers.0.signals.stopped.get()
         && let Some(page) = pages.try_next().await?
+        && !ledgers.suspends_deletion()
     {
         let mut tombstones = Vec::new();
         for row in page {

@@ -12,8 +12,15 @@ use crate::head::Ownership;
 use crate::log::{Kind, Origin};
 use crate::{Log, LogError, deletion, load};
 
+pub(crate) const PREFIX: &str = "/logs/annexes/";
+
 pub(crate) fn prefix(parent: u64) -> String {
-    format!("/logs/annexes/{parent:016x}/")
+    format!("{PREFIX}{parent:016x}/")
+}
+
+/// `None` if the head at `key` is not an annex's.
+pub(crate) fn kind_in(key: &str) -> Option<&str> {
+    Some(key.strip_prefix(PREFIX)?.split_once('/')?.1)
 }
 
 pub(crate) async fn list(metadata: &Metadata, parent: u64) -> Result<BTreeSet<String>, LogError> {

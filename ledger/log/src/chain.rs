@@ -90,8 +90,10 @@ pub(crate) struct Chain {
     pub end: Mark,
 }
 
+pub(crate) const LINKS_PREFIX: &str = "/logs/links/";
+
 pub(crate) fn links_prefix(log: u64) -> String {
-    format!("/logs/links/{log:016x}/")
+    format!("{LINKS_PREFIX}{log:016x}/")
 }
 
 pub(crate) fn link_key(log: u64, ledger: LedgerId) -> String {

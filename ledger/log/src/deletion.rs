@@ -30,7 +30,7 @@ pub(crate) fn marker_key(slot: Slot) -> String {
     format!("/counters/deletions/{:02x}", slot.0)
 }
 
-fn grave_key(head: &Head) -> String {
+pub(crate) fn grave_key(head: &Head) -> String {
     format!("{GRAVES_PREFIX}{:016x}", head.id)
 }
 
@@ -108,7 +108,9 @@ pub(crate) async fn clear_graves(shard: &Rc<Shard>) -> Result<(), LogError> {
 }
 
 pub(crate) async fn clear_or_postpone(shard: &Rc<Shard>, head: Head) {
-    if let Err(error) = clear(shard, head).await {
+    if !shard.ledgers.suspends_deletion()
+        && let Err(error) = clear(shard, head).await
+    {
         tracing::warn!(%error, "the rest of a deleted log is left to the next sweep");
     }
 }

@@ -25,6 +25,7 @@ mod read;
 #[rustfmt::skip]
 mod records_generated;
 mod report;
+mod restore;
 mod trim;
 mod usage;
 mod volatile;
@@ -35,6 +36,7 @@ pub use config::Config;
 pub use cursor::{Cursor, PROPERTIES_BYTES_MAX, Ticket};
 pub use error::LogError;
 pub use geminga_bookie::{Entry, EntryHeader, EntryId, LedgerId};
+pub use geminga_ledger_client::restore::Floor;
 pub use geminga_ledger_client::{Ledgers, Quorum, admission};
 pub use keep::{Keep, Retention};
 pub use log::Log;
@@ -47,6 +49,7 @@ pub use offload::{
 };
 pub use read::{LogReader, Rough};
 pub use report::{LedgerReport, Report};
+pub use restore::{Perishables, Reconciler};
 pub use usage::{Usage, WRITE_MICROS};
 
 /// Of every record in `records.fbs`.

@@ -272,6 +272,10 @@ impl Log {
         self.0.kind == Kind::Volatile
     }
 
+    pub fn floor(&self) -> crate::Floor {
+        self.0.shard.ledgers.floor()
+    }
+
     /// As it was set, also by the last owner if that closed the log. Otherwise the time of opening.
     pub fn last_active_ms(&self) -> u64 {
         self.0.last_active_ms.get()

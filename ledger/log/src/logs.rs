@@ -15,7 +15,7 @@ use crate::offload::{self, Tier};
 use crate::read::{Allowance, Cache};
 use crate::waste::Waste;
 use crate::{
-    Config, Log, LogError, OffloadCounters, OffloadLag, Offloading, deletion, load, volatile,
+    Config, Floor, Log, LogError, OffloadCounters, OffloadLag, Offloading, deletion, load, volatile,
 };
 
 #[derive(Clone)]
@@ -156,6 +156,16 @@ impl Logs {
     /// Whether producers should be refused. Appends in flight still succeed.
     pub fn is_full(&self) -> bool {
         self.0.is_full()
+    }
+
+    /// Whether the metadata comes from a backup that may be out of date, so that no policy in it
+    /// is to delete anything yet.
+    pub fn suspends_deletion(&self) -> bool {
+        self.0.ledgers.suspends_deletion()
+    }
+
+    pub fn floor(&self) -> Floor {
+        self.0.ledgers.floor()
     }
 
     /// The largest ensemble that a log can have. Bookies that are down count.

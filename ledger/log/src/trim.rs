@@ -48,7 +48,8 @@ impl Log {
     /// To be called about every second; it waits for nothing if there is nothing to do. Closes an
     /// old ledger, and deletes the closed ones that every durable cursor has durably passed and that
     /// `keep` does not hold. Without a durable cursor or retention, a ledger is kept for
-    /// `unsubscribed_keep_seconds` after it closes. An annex is not trimmed. Offloading is started,
+    /// `unsubscribed_keep_seconds` after it closes. An annex is not trimmed, nor is any log while
+    /// [deletion is suspended](crate::Logs::suspends_deletion). Offloading is started,
     /// and never waited for.
     ///
     /// On a full disk it replaces the cursor ledger by a snapshot. A ledger that was open while the
@@ -76,7 +77,9 @@ impl Log {
         let needs = || Needs::new(log.cursors.durable_first_unacked(), keep, &shard.config).of(log);
         close_at_age(log, age_max.min(early_age(log, needs()))).await?;
         cursor::compact_at_age(log, if full { Duration::ZERO } else { age_max });
-        trim(log, needs).await?;
+        if !shard.ledgers.suspends_deletion() {
+            trim(log, needs).await?;
+        }
         offload::start_if_due(log);
         Ok(())
     }

@@ -17,6 +17,23 @@ pub(super) struct Views {
     open: RefCell<Vec<Rc<View>>>,
 }
 
+/// `None` if the note came back with a backup, and a later view has since replaced this one.
+async fn load_view(log: &Log, outline: Outline) -> Result<Option<View>, LogError> {
+    let annex = log.annex(&outline.annex()).await?;
+    let is_cut = annex.start().0 > 0 || outline.entries > 0 && annex.end().0 <= outline.entries;
+    if is_cut && log.floor().is_raised() {
+        tracing::warn!("a restored topic's compacted view had been deleted, and starts afresh");
+        annex.close().await?;
+        log.write_notes(vec![(NOTE.to_owned(), None)]).await?;
+        return log.delete_annex(&outline.annex()).await.map(|()| None);
+    }
+    let loaded = View::load(outline, annex.clone()).await;
+    if loaded.is_err() {
+        let _ = annex.close().await;
+    }
+    loaded.map(Some)
+}
+
 impl Views {
     /// Opens the view that the note names, and deletes whatever else compaction has left.
     pub async fn load(log: &Log) -> Result<Self, LogError> {
@@ -30,14 +47,7 @@ impl Views {
         }
         let mut open = Vec::new();
         if let Some(outline) = outline {
-            let annex = log.annex(&outline.annex()).await?;
-            match View::load(outline, annex.clone()).await {
-                Ok(view) => open.push(Rc::new(view)),
-                Err(error) => {
-                    let _ = annex.close().await;
-                    return Err(error);
-                }
-            }
+            open.extend(load_view(log, outline).await?.map(Rc::new));
         }
         Ok(Self {
             log: log.clone(),

@@ -8,6 +8,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
 use geminga_coord::{Metadata, RecordError, Revision, TXN_OPERATIONS_MAX, Txn, record};
+use geminga_log::Floor;
 use geminga_shard::time;
 
 use super::records_generated as stored;
@@ -91,10 +92,17 @@ pub(super) struct History<'a> {
     litter: Range<u64>,
     fingerprints: Vec<Fingerprint>,
     live_bytes: u64,
+    /// Numbers that are passed over, in order.
+    gaps: Vec<Range<u64>>,
+    floor: Floor,
 }
 
 impl<'a> History<'a> {
-    pub async fn read(metadata: &'a Metadata, subject: &'a Subject) -> Result<Self, BrokerError> {
+    pub async fn read(
+        metadata: &'a Metadata,
+        subject: &'a Subject,
+        floor: Floor,
+    ) -> Result<Self, BrokerError> {
         let mut history = Self {
             metadata,
             subject,
@@ -102,6 +110,8 @@ impl<'a> History<'a> {
             litter: 0..0,
             fingerprints: Vec::new(),
             live_bytes: 0,
+            gaps: Vec::new(),
+            floor,
         };
         let key = subject.list_key();
         if let Some(found) = metadata.get(&key).await? {
@@ -118,6 +128,8 @@ impl<'a> History<'a> {
                 .map(|&bytes| Fingerprint(u128::from_le_bytes(bytes)))
                 .collect();
             history.live_bytes = list.live_bytes();
+            let gaps = list.gaps().into_iter().flatten();
+            history.gaps = gaps.map(|gap| gap.start()..gap.end()).collect();
         }
         Ok(history)
     }
@@ -125,7 +137,16 @@ impl<'a> History<'a> {
     /// The live ones, oldest first.
     pub fn versions(&self) -> impl DoubleEndedIterator<Item = (SchemaVersion, Fingerprint)> {
         let numbered = self.fingerprints.iter().enumerate();
-        numbered.map(|(index, &print)| (SchemaVersion(self.litter.end + index as u64), print))
+        numbered.map(|(index, &print)| (SchemaVersion(self.nth(self.litter.end, index)), print))
+    }
+
+    /// The number that lies `n` after `from`, or after the gap that `from` is in.
+    fn nth(&self, from: u64, n: usize) -> u64 {
+        let past = |number: u64, gap: &Range<u64>| match gap.end > from && gap.start <= number {
+            true => number.saturating_add(gap.end.saturating_sub(gap.start.max(from))),
+            false => number,
+        };
+        self.gaps.iter().fold(from + n as u64, past)
     }
 
     pub fn latest(&self) -> Option<SchemaVersion> {
@@ -164,6 +185,10 @@ impl<'a> History<'a> {
         fingerprint: Fingerprint,
         conditions: Txn,
     ) -> Result<Option<SchemaVersion>, BrokerError> {
+        let (next, floor) = (self.next(), self.floor.for_rare());
+        if next < floor {
+            self.gaps.push(next..floor);
+        }
         let version = self.next();
         self.fingerprints.push(fingerprint);
         self.live_bytes += schema.size_bytes() as u64;
@@ -188,7 +213,10 @@ impl<'a> History<'a> {
             self.fingerprints.clear();
             self.live_bytes = 0;
         }
-        let doomed: Vec<_> = self.litter.by_ref().take(TXN_OPERATIONS_MAX - 1).collect();
+        let littered = (0..TXN_OPERATIONS_MAX - 1).map(|n| self.nth(self.litter.start, n));
+        let doomed = Vec::from_iter(littered.filter(|version| self.litter.contains(version)));
+        self.litter.start = (self.nth(self.litter.start, doomed.len())).min(self.litter.end);
+        self.gaps.retain(|gap| gap.end > self.litter.start);
         let txn = (doomed.into_iter()).fold(self.rewrite(), |txn, version| {
             txn.delete(self.subject.version_key(version))
         });
@@ -207,7 +235,7 @@ impl<'a> History<'a> {
     }
 
     fn next(&self) -> u64 {
-        self.litter.end + self.fingerprints.len() as u64
+        self.nth(self.litter.end, self.fingerprints.len())
     }
 
     fn unchanged(&self) -> Txn {
@@ -224,11 +252,16 @@ impl<'a> History<'a> {
             .fingerprints
             .iter()
             .flat_map(|print| print.0.to_le_bytes());
+        let gaps = self
+            .gaps
+            .iter()
+            .map(|it| stored::Gap::new(it.start, it.end));
         let list = stored::HistoryRecordArgs {
             stored_from: self.litter.start,
             live_from: self.litter.end,
             fingerprints: Some(builder.create_vector(&fingerprints.collect::<Vec<_>>())),
             live_bytes: self.live_bytes,
+            gaps: (!self.gaps.is_empty()).then(|| builder.create_vector_from_iter(gaps)),
         };
         let root = stored::HistoryRecord::create(&mut builder, &list);
         let sealed = record::seal_table(FORMAT_VERSION, builder, root);

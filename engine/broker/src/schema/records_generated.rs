@@ -3,6 +3,133 @@
 extern crate alloc;
 
 
+// struct Gap, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Gap(pub [u8; 16]);
+impl Default for Gap { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Gap {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Gap")
+      .field("start", &self.start())
+      .field("end", &self.end())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Gap {}
+impl<'a> ::flatbuffers::Follow<'a> for Gap {
+  type Inner = &'a Gap;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Gap>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Gap {
+  type Inner = &'a Gap;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Gap>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Gap {
+    type Output = Gap;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Gap as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Gap {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Gap {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    start: u64,
+    end: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_start(start);
+    s.set_end(end);
+    s
+  }
+
+  pub fn start(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_start(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn end(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_end(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum HistoryRecordOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -23,6 +150,7 @@ impl<'a> HistoryRecord<'a> {
   pub const VT_LIVE_FROM: ::flatbuffers::VOffsetT = 6;
   pub const VT_FINGERPRINTS: ::flatbuffers::VOffsetT = 8;
   pub const VT_LIVE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GAPS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -37,6 +165,7 @@ impl<'a> HistoryRecord<'a> {
     builder.add_live_bytes(args.live_bytes);
     builder.add_live_from(args.live_from);
     builder.add_stored_from(args.stored_from);
+    if let Some(x) = args.gaps { builder.add_gaps(x); }
     if let Some(x) = args.fingerprints { builder.add_fingerprints(x); }
     builder.finish()
   }
@@ -70,6 +199,13 @@ impl<'a> HistoryRecord<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(HistoryRecord::VT_LIVE_BYTES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn gaps(&self) -> Option<::flatbuffers::Vector<'a, Gap>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Gap>>>(HistoryRecord::VT_GAPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for HistoryRecord<'_> {
@@ -82,6 +218,7 @@ impl ::flatbuffers::Verifiable for HistoryRecord<'_> {
      .visit_field::<u64>("live_from", Self::VT_LIVE_FROM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("fingerprints", Self::VT_FINGERPRINTS, false)?
      .visit_field::<u64>("live_bytes", Self::VT_LIVE_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Gap>>>("gaps", Self::VT_GAPS, false)?
      .finish();
     Ok(())
   }
@@ -91,6 +228,7 @@ pub struct HistoryRecordArgs<'a> {
     pub live_from: u64,
     pub fingerprints: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub live_bytes: u64,
+    pub gaps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Gap>>>,
 }
 impl<'a> Default for HistoryRecordArgs<'a> {
   #[inline]
@@ -100,6 +238,7 @@ impl<'a> Default for HistoryRecordArgs<'a> {
       live_from: 0,
       fingerprints: None,
       live_bytes: 0,
+      gaps: None,
     }
   }
 }
@@ -126,6 +265,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HistoryRecordBuilder<'a, 'b, 
     self.fbb_.push_slot::<u64>(HistoryRecord::VT_LIVE_BYTES, live_bytes, 0);
   }
   #[inline]
+  pub fn add_gaps(&mut self, gaps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Gap>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HistoryRecord::VT_GAPS, gaps);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HistoryRecordBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HistoryRecordBuilder {
@@ -147,6 +290,7 @@ impl ::core::fmt::Debug for HistoryRecord<'_> {
       ds.field("live_from", &self.live_from());
       ds.field("fingerprints", &self.fingerprints());
       ds.field("live_bytes", &self.live_bytes());
+      ds.field("gaps", &self.gaps());
       ds.finish()
   }
 }

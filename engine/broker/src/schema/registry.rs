@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use geminga_coord::{Metadata, Txn};
+use geminga_log::Floor;
 use geminga_shard::{Budget, Charge, Pacer};
 
 use super::history::{History, Subject};
@@ -82,6 +83,7 @@ impl Demands {
 /// One shard's way to the stored schemas.
 pub(crate) struct Registry {
     pub(super) metadata: Metadata,
+    floor: Floor,
     turns: Budget,
     /// Readers with the writers that they were found to read, so that each consumer of each partition
     /// does not fetch and parse the history again. Keyed by content, and so never stale.
@@ -89,9 +91,10 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub fn new(metadata: Metadata) -> Self {
+    pub fn new(metadata: Metadata, floor: Floor) -> Self {
         Self {
             metadata,
+            floor,
             turns: Budget::new(TURNS_MAX),
             verdicts: RefCell::default(),
         }
@@ -232,7 +235,7 @@ impl Registry {
         &'a self,
         subject: &'a Subject,
     ) -> Result<History<'a>, BrokerError> {
-        History::read(&self.metadata, subject).await
+        History::read(&self.metadata, subject, self.floor).await
     }
 
     async fn add(

@@ -46,6 +46,7 @@ use self::replicated::Mirror;
 pub(crate) use self::replicated::{Consumed, Replicated};
 pub(crate) use self::requests::check_properties;
 pub use self::requests::{Change, Peek, Properties, StoredMessage};
+pub(crate) use self::shared::DELAYS_KIND_PREFIX;
 use self::shared::SharedDelivery;
 pub(crate) use self::shared::Shelves;
 use self::single::SingleDelivery;

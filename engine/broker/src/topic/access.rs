@@ -179,7 +179,7 @@ impl Topic {
         if producer.is_exclusive() {
             let epoch = match self.standing.get().epoch {
                 Some(epoch) if producer.claim.epoch == Some(epoch) => epoch,
-                epoch => epoch.map_or(0, |epoch| epoch + 1),
+                epoch => (epoch.map_or(0, |epoch| epoch + 1)).max(self.log.floor().for_rare()),
             };
             self.change_standing(|standing| standing.epoch = Some(epoch))
                 .await?;

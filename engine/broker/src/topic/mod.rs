@@ -50,6 +50,7 @@ use self::backlog::Backlog;
 use self::dedup::Dedup;
 pub(crate) use self::intake::Intake;
 use self::markers::Markers;
+pub(crate) use self::markers::SNAPSHOTS_NOTE;
 pub(crate) use self::producer::{Claim, Producer, Welcome};
 use self::publish::Publishing;
 use self::rates::Rates;
@@ -101,7 +102,7 @@ const CREATED_WHILE_FULL_MAX: u32 = 1000;
 
 impl Shared {
     fn schemas(&self) -> crate::schema::Registry {
-        crate::schema::Registry::new(self.metadata.clone())
+        crate::schema::Registry::new(self.metadata.clone(), self.logs.floor())
     }
 
     /// Call it before creating a subscription or a partition's log.

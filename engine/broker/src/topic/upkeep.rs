@@ -156,6 +156,7 @@ impl Topic {
     pub fn is_inactive(&self) -> bool {
         // Whoever holds the lock may be creating a subscription.
         self.changes.try_lock().is_some()
+            && !self.shared.logs.suspends_deletion()
             && self
                 .inactive_at_ms()
                 .is_some_and(|at_ms| at_ms <= time::wall_ms())

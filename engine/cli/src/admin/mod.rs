@@ -1,6 +1,6 @@
 //! `geminga admin`: requests to the HTTP port of a running node.
 
-mod answer;
+pub(crate) mod answer;
 mod bookies;
 mod brokers;
 mod clusters;

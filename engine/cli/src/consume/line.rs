@@ -13,7 +13,8 @@ use super::decode::Decoded;
 use super::schemas::Decoding;
 
 pub struct Line<'a> {
-    pub topic: &'a str,
+    /// A bookie does not know it.
+    pub topic: Option<&'a str>,
     pub metadata: &'a MessageMetadata,
     pub message: &'a Message,
 }

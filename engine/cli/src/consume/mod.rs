@@ -5,6 +5,7 @@ mod line;
 mod output;
 mod printer;
 mod schemas;
+mod stored;
 
 use std::num::NonZeroU64;
 
@@ -13,6 +14,7 @@ use geminga_netproto::client::{ConsumerOptions, Start, SubType};
 
 use self::printer::{Feed, Printer};
 use self::schemas::Schemas;
+pub(crate) use self::stored::print_stored;
 use crate::Target;
 
 /// Messages fetched ahead, over all partitions.

@@ -23,7 +23,7 @@ const PRINT_BYTES: usize = 16 << 10;
 
 /// For an entry once it is decompressed, and for all the chunks that await the rest of their
 /// messages. Stock clients batch 128 KiB, so one that claims more than this is likelier a bomb.
-const BODY_BYTES_MAX: usize = 128 << 20;
+pub(super) const BODY_BYTES_MAX: usize = 128 << 20;
 
 /// One partition.
 pub struct Feed {
@@ -151,7 +151,7 @@ impl Printer {
             }
             Err(error) => return self.pass_over(error.into()),
         };
-        let (metadata, messages) = match self.unpack(&delivery) {
+        let (metadata, messages) = match unpack(&delivery, self.style) {
             Ok(unpacked) => unpacked,
             Err(error) => return self.pass_over(error),
         };
@@ -166,7 +166,7 @@ impl Printer {
             }
             self.left -= 1;
             let line = Line {
-                topic: &self.feeds[self.turn].topic,
+                topic: Some(&self.feeds[self.turn].topic),
                 metadata: &metadata,
                 message,
             };
@@ -193,33 +193,6 @@ impl Printer {
         Ok(())
     }
 
-    fn unpack(&self, delivery: &Delivery) -> Result<(MessageMetadata, Vec<Message>)> {
-        let (id, (metadata, body)) = (delivery.id, delivery.open()?);
-        let Some(key) = metadata.encryption_keys.first() else {
-            let messages = delivery.messages_with(|metadata, compressed| {
-                decompress(metadata, &body.slice_ref(compressed), BODY_BYTES_MAX)
-                    .with_context(|| format!("cannot decompress entry {id}"))
-            })?;
-            return Ok((metadata, messages));
-        };
-        if !self.style.raw {
-            let key = key.key.chars().take(100).collect::<String>();
-            bail!("entry {id} is encrypted with the key {key:?}; --raw prints it as it is");
-        }
-        // Encryption covers a batch as a whole.
-        let sealed = Message {
-            id,
-            batch: None,
-            redelivery_count: delivery.redelivery_count,
-            key: metadata.partition_key.clone(),
-            key_is_base64: metadata.partition_key_b64_encoded(),
-            is_null: false,
-            properties: metadata.properties.clone(),
-            payload: body,
-        };
-        Ok((metadata, vec![sealed]))
-    }
-
     fn pass_over(&mut self, error: anyhow::Error) -> Result<()> {
         if !self.style.keep_going {
             let topic = &self.feeds[self.turn].topic;
@@ -234,4 +207,31 @@ impl Printer {
         let topic = &self.feeds[self.turn].topic;
         writeln!(io::stderr(), "passed over: {topic}: {error:#}").ok();
     }
+}
+
+pub(super) fn unpack(delivery: &Delivery, style: Style) -> Result<(MessageMetadata, Vec<Message>)> {
+    let (id, (metadata, body)) = (delivery.id, delivery.open()?);
+    let Some(key) = metadata.encryption_keys.first() else {
+        let messages = delivery.messages_with(|metadata, compressed| {
+            decompress(metadata, &body.slice_ref(compressed), BODY_BYTES_MAX)
+                .with_context(|| format!("cannot decompress entry {id}"))
+        })?;
+        return Ok((metadata, messages));
+    };
+    if !style.raw {
+        let key = key.key.chars().take(100).collect::<String>();
+        bail!("entry {id} is encrypted with the key {key:?}; --raw prints it as it is");
+    }
+    // Encryption covers a batch as a whole.
+    let sealed = Message {
+        id,
+        batch: None,
+        redelivery_count: delivery.redelivery_count,
+        key: metadata.partition_key.clone(),
+        key_is_base64: metadata.partition_key_b64_encoded(),
+        is_null: false,
+        properties: metadata.properties.clone(),
+        payload: body,
+    };
+    Ok((metadata, vec![sealed]))
 }

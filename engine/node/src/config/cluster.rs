@@ -249,6 +249,11 @@ impl Keys {
         }
     }
 
+    /// For a command that dials nodes, and listens nowhere.
+    pub fn transport(&self) -> Result<Transport> {
+        (self.peer).transport(None, self.tls.client_ca_file.as_deref())
+    }
+
     pub fn membership(&self, shards: usize) -> Result<Membership> {
         let roles = self
             .roles

@@ -5,7 +5,7 @@ use serde::Serialize;
 const NODE_ONLY: &str = "For `geminga node` only";
 
 /// Values stay text here, so that a bad one is reported like a bad value from any other source.
-#[derive(clap::Args, Serialize)]
+#[derive(clap::Args, Default, Serialize)]
 #[command(
     after_help = "Flags beat GEMINGA_* variables, which beat the file, which beats the profile.\n\
                   docs/configuration.md lists every key."
@@ -74,4 +74,44 @@ pub struct Flags {
     #[arg(long, value_name = "KEY=VALUE")]
     #[serde(skip)]
     pub(super) set: Vec<String>,
+}
+
+/// Those of a node's flags that lead to its metadata store.
+#[derive(clap::Args)]
+pub(crate) struct StoreFlags {
+    /// A cluster's store, as its nodes name it
+    #[arg(long, global = true, value_name = "URL")]
+    metadata: Option<String>,
+    /// Or the directory of a stopped standalone server or coord member [default: data]
+    #[arg(long, global = true, value_name = "DIR", conflicts_with = "metadata")]
+    data_dir: Option<String>,
+    /// The cluster's name, which coord nodes ask for [default: standalone]
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster_name: Option<String>,
+    /// A node's TOML configuration file
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<String>,
+    /// Set any key, such as etcd.user=geminga; may be repeated
+    #[arg(long, global = true, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl StoreFlags {
+    /// The flag then beats a store that the file or a variable names.
+    pub fn names_directory(&self) -> bool {
+        self.data_dir.is_some()
+    }
+}
+
+impl From<StoreFlags> for Flags {
+    fn from(store: StoreFlags) -> Self {
+        Self {
+            metadata: store.metadata,
+            data_dir: store.data_dir,
+            cluster_name: store.cluster_name,
+            config: store.config,
+            set: store.set,
+            ..Self::default()
+        }
+    }
 }

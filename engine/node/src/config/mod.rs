@@ -24,6 +24,7 @@ pub use self::cluster::Roles;
 use self::cluster::{ClusterKeys, PeerKeys};
 pub(crate) use self::cluster::{Membership, MetadataUrl};
 pub use self::flags::Flags;
+pub(crate) use self::flags::StoreFlags;
 pub(crate) use self::resources::Resources;
 use self::sources::{Given, Setting};
 use self::tls::TlsKeys;

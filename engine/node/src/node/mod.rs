@@ -21,7 +21,9 @@ use geminga_bookie::{BookieId, BookieSeed, OpenError, Redundancy, Storage};
 use geminga_broker::BrokerHandle;
 use geminga_coord::{Metadata, MetadataError, Session};
 use geminga_ledger_client::repair::{self, Keeper, Repair, Throttle};
+use geminga_ledger_client::restore::{Aftermath, RestoreError};
 use geminga_ledger_client::{Advert, Announcer, Roster};
+use geminga_log::Reconciler;
 use geminga_netproto::peer::{Identity, Transport};
 use geminga_shard::sync::Stop;
 use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards, spawn, time};
@@ -79,6 +81,7 @@ struct Site {
     peer_pools: Vec<BufferPool>,
     throttle: Throttle,
     failure: Failure,
+    aftermath: Aftermath,
     /// Given in this order: to repair and the announcer, to the shards, and to the rest.
     leaving: Stop,
     stopping: Stop,
@@ -105,11 +108,13 @@ impl Footing {
             false => Vec::new(),
         };
         let session = Session::new(metadata.clone(), options.lease);
+        let mut aftermath = Aftermath::default();
         // The coord role alone writes nothing, so that a backup can be restored into its store.
         if options.roles.bookie || options.roles.broker {
             let name = &identity.cluster_name;
             let learn_id = async || geminga_bookie::cluster_id(&metadata, name).await;
             identity.cluster_id = Some(patiently(learn_id, is_store_away).await?);
+            aftermath = reconcile(&metadata, bookies.first()).await?;
             spawn(session.clone().run());
         } else {
             let reach = async || metadata.list("", None, 0).await;
@@ -128,6 +133,7 @@ impl Footing {
             leaving: Stop::new(),
             stopping: Stop::new(),
             stopped: Stop::new(),
+            aftermath,
             session,
             options,
             shards,
@@ -135,6 +141,7 @@ impl Footing {
             metadata,
         };
         spawn(site.roster.clone().follow(site.stopped.clone()));
+        spawn((site.aftermath.clone()).follow(site.metadata.clone(), site.stopped.clone()));
         site.roster.loaded().await;
         site.start_roles(bookies, self).await
     }
@@ -155,6 +162,19 @@ async fn open_storage(
             .await
     };
     Ok(patiently(open, is_store_away).await?)
+}
+
+/// If the metadata has just been restored, waits until it fits the cluster's bookies.
+async fn reconcile(metadata: &Metadata, bookie: Option<&BookieSeed>) -> Result<Aftermath> {
+    let reconciler = Reconciler {
+        metadata,
+        bookie,
+        is_alone: false,
+        perishables: geminga_broker::PERISHABLES,
+    };
+    let may_pass =
+        |error: &_| matches!(error, RestoreError::Metadata(MetadataError::Unavailable(_)));
+    Ok(patiently(async || reconciler.run().await, may_pass).await?)
 }
 
 fn is_store_away(error: &OpenError) -> bool {

@@ -57,7 +57,8 @@ impl Site {
             lag_bytes_max,
             ..options.ledgers
         };
-        let ledgers = Ledgers::with_bookies(self.metadata.clone(), bookies, config, id, count);
+        let ledgers = Ledgers::with_bookies(self.metadata.clone(), bookies, config, id, count)
+            .after(self.aftermath.clone());
         let _probe = (self.probes).install(id, Probe::new(&ledgers, bookie.as_ref(), &pool));
         let _keeper = bookie.clone().map(|bookie| {
             let keeper = Keeper::new(bookie, ledgers.clone(), pool.clone(), self.throttle.clone());

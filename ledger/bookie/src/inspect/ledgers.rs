@@ -9,7 +9,7 @@ use crate::catalog::state::State;
 use crate::format::record::Item;
 use crate::format::row::{Extent, Key, Listing, Row};
 use crate::site::FileKind;
-use crate::{EntryHeader, EntryId, LedgerId};
+use crate::{EntryHeader, EntryId, Held, LedgerId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LedgerReport {
@@ -26,6 +26,7 @@ pub struct LedgerReport {
 
 pub struct StoredEntry<'a> {
     pub header: EntryHeader,
+    pub payload: &'a [u8],
     pub segment: &'a Path,
     /// Counted as in an index: without the blocks' stamps.
     pub offset: u32,
@@ -63,19 +64,25 @@ impl Inspector {
             };
             let segment = &self.path(FileKind::Segment, extent.segment);
             let offsets = extent.start..extent.end;
-            self.walk(extent.segment, info, offsets.clone(), |offset, _, item| {
-                if let Item::Entry(header) = *item
-                    && header.ledger == ledger
-                    && offsets.contains(&offset)
-                {
-                    flow = each(StoredEntry {
-                        header,
-                        segment,
-                        offset,
-                    });
-                }
-                flow
-            });
+            self.walk(
+                extent.segment,
+                info,
+                offsets.clone(),
+                |offset, record, item| {
+                    if let Item::Entry(header) = *item
+                        && header.ledger == ledger
+                        && offsets.contains(&offset)
+                    {
+                        flow = each(StoredEntry {
+                            header,
+                            payload: &record[record.len() - header.length as usize..],
+                            segment,
+                            offset,
+                        });
+                    }
+                    flow
+                },
+            );
             if flow.is_break() {
                 break;
             }
@@ -120,24 +127,15 @@ impl Inspector {
 
 fn report(state: &State, rows: &[Row]) -> LedgerReport {
     let Listing { marks, mut extents } = rows.iter().copied().collect();
-    extents.sort_by_key(|extent| extent.first);
-    let mut entries: Vec<RangeInclusive<EntryId>> = Vec::new();
-    for extent in &extents {
-        match entries.last_mut() {
-            Some(range) if extent.first.0 <= range.end().0.saturating_add(1) => {
-                *range = *range.start()..=extent.last.max(*range.end());
-            }
-            _ => entries.push(extent.first..=extent.last),
-        }
-    }
+    let held = Held::in_extents(&mut extents);
     let segments: BTreeSet<_> = extents.iter().map(|extent| extent.segment).collect();
     LedgerReport {
         ledger: rows[0].key().ledger,
         fenced: marks.is_some_and(|marks| marks.is_fenced(state.limbo.epoch)),
         suspect: marks.is_some_and(|marks| marks.tail_epoch < state.tail_epoch),
-        entries,
-        last_confirmed: extents.iter().filter_map(|it| it.last_confirmed).max(),
-        bytes: extents.iter().map(|extent| u64::from(extent.bytes)).sum(),
+        entries: held.entries,
+        last_confirmed: held.last_confirmed,
+        bytes: held.bytes,
         segments: segments.len(),
     }
 }

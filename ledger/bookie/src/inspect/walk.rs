@@ -15,13 +15,13 @@ use crate::site::{FileId, FileKind};
 
 impl Inspector {
     /// Passes on the sound records of the batches that reach into `offsets`, each with its offset
-    /// and framed length.
+    /// and its bytes.
     pub(super) fn walk(
         &self,
         id: FileId,
         info: &SegmentInfo,
         offsets: Range<u32>,
-        mut each: impl FnMut(u32, u32, &Item) -> ControlFlow<()>,
+        mut each: impl FnMut(u32, &[u8], &Item) -> ControlFlow<()>,
     ) {
         let path = self.path(FileKind::Segment, id);
         let mut blocks = batch::blocks_of(&offsets);
@@ -57,9 +57,7 @@ impl Inspector {
                 };
                 for (offset, record) in batch.records() {
                     match check(record) {
-                        Ok(item)
-                            if each(offset, record.framed_bytes() as u32, &item).is_break() =>
-                        {
+                        Ok(item) if each(offset, record, &item).is_break() => {
                             return Ok(());
                         }
                         Ok(_) => {}
@@ -75,8 +73,8 @@ impl Inspector {
     /// What a segment holds according to its records, and how many of them are entries.
     pub(super) fn summarise(&self, id: FileId, info: &SegmentInfo) -> (Summary, u64) {
         let (mut indexer, mut entries) = (Indexer::new(id), 0);
-        self.walk(id, info, 0..u32::MAX, |offset, bytes, item| {
-            indexer.note(offset, bytes, item);
+        self.walk(id, info, 0..u32::MAX, |offset, record, item| {
+            indexer.note(offset, record.framed_bytes() as u32, item);
             entries += u64::from(matches!(item, Item::Entry(_)));
             ControlFlow::Continue(())
         });

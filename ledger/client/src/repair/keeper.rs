@@ -155,6 +155,9 @@ impl Keeper {
         chore: Revision,
         unnamed: Txn,
     ) -> Result<Outcome, LedgerError> {
+        if self.ledgers.suspends_deletion() {
+            return Ok(Outcome::Later);
+        }
         let (metadata, own) = (&self.ledgers.0.metadata, self.bookie.id());
         let key = chores::key(own, ledger);
         let claim = chores::give_one(own, ledger)

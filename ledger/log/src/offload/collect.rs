@@ -10,7 +10,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use geminga_coord::{Revision, Txn, Versioned};
+use geminga_coord::{Metadata, Revision, Txn, Versioned};
+use geminga_ledger_client::restore::{Mending, RestoreError};
 use geminga_shard::{planted, spawn_background, time};
 
 use super::Archive;
@@ -20,6 +21,7 @@ use crate::LogError;
 use crate::chain::link_key;
 use crate::head::Head;
 use crate::logs::Shard;
+use crate::restore::readable;
 
 const PAGE_ROWS: usize = 256;
 const ATTEMPTS_AT_ONCE: usize = 8;
@@ -47,9 +49,34 @@ struct Pass<'a> {
 pub(crate) fn collect_soon(shard: &Rc<Shard>) {
     let collector = &shard.tier.collector;
     collector.wanted.set(true);
-    if shard.tier.settings.get().is_some() && !collector.running.replace(true) {
+    if shard.tier.settings.get().is_some()
+        && !shard.ledgers.suspends_deletion()
+        && !collector.running.replace(true)
+    {
         drop(spawn_background(collect_while_wanted(shard.clone())));
     }
+}
+
+/// Forgets the uploads that were under way at the time of a backup, and so keeps their objects. They
+/// may since have become a ledger's only copy.
+pub(crate) async fn spare_uploads(
+    metadata: &Metadata,
+    mending: &mut Mending,
+) -> Result<(), RestoreError> {
+    let mut pages = metadata.pages(ATTEMPTS_PREFIX, PAGE_ROWS);
+    while let Some(page) = pages.try_next().await? {
+        for (key, row) in page {
+            if let Some(attempt) = readable(Attempt::decode(&key, &row.value))
+                && matches!(attempt.stage, Stage::Uploading { .. })
+            {
+                let (ledger, url) = (attempt.ledger, attempt.url);
+                tracing::warn!("keeping whatever objects ledger {ledger} has in {url}");
+                mending.write(vec![(key, None)]).await?;
+            }
+        }
+        mending.flush().await?;
+    }
+    Ok(())
 }
 
 async fn collect_while_wanted(shard: Rc<Shard>) {

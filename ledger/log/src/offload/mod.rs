@@ -28,7 +28,7 @@ use std::time::Duration;
 use geminga_shard::{Budget, BufferPool, Charge, time};
 
 use self::collect::Collector;
-pub(crate) use self::collect::collect_soon;
+pub(crate) use self::collect::{collect_soon, spare_uploads};
 pub(crate) use self::job::{Progress, awaits_store, due_ms, start_if_due};
 use self::object::Footer;
 pub(crate) use self::object::block_bytes;

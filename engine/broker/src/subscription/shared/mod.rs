@@ -19,6 +19,7 @@ use geminga_shard::time::{self, Sleep};
 
 use self::delays::{Delays, Source};
 use self::returns::Returns;
+pub(crate) use self::shelves::KIND_PREFIX as DELAYS_KIND_PREFIX;
 pub(crate) use self::shelves::Shelves;
 use super::consumer::Outgoing;
 use super::{Consumer, Subscription, routing, skip_acked};

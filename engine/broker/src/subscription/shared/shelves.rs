@@ -8,7 +8,7 @@ use super::shelf::Shelf;
 use crate::topic::Topic;
 
 /// An annex's kind is this, and then the subscription's name.
-const KIND_PREFIX: &str = "delays/";
+pub(crate) const KIND_PREFIX: &str = "delays/";
 
 type BySubscription = BTreeMap<String, Rc<Shelf>>;
 

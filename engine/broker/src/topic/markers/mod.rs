@@ -29,6 +29,7 @@ use tracing::warn;
 
 use self::exchange::Exchange;
 use self::inbox::Inbox;
+pub(crate) use self::snapshots::NOTE as SNAPSHOTS_NOTE;
 use self::snapshots::{NOTE, Snapshots};
 use super::Topic;
 use crate::BrokerError;

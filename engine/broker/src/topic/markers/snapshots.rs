@@ -10,7 +10,7 @@ use super::records_generated as stored;
 
 const FORMAT_VERSION: u16 = 1;
 
-pub(super) const NOTE: &str = "snapshots";
+pub(crate) const NOTE: &str = "snapshots";
 
 /// A consumer that changes cluster in the middle of a long backlog gets about 1% of it again.
 const KEPT_MAX: usize = 128;

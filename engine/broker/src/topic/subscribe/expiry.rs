@@ -27,7 +27,9 @@ impl Topic {
         (self.subscriptions.borrow_mut()).retain(|_, subscription| !subscription.is_abandoned());
         self.shelves.tidy(self);
         let rules = self.rules();
-        if let Some(expiry) = rules.subscription_expiry {
+        if let Some(expiry) = rules.subscription_expiry
+            && !self.shared.logs.suspends_deletion()
+        {
             self.delete_unused(expiry).await;
         }
         if rules.message_ttl.is_some() {
@@ -73,7 +75,8 @@ impl Topic {
 
     /// Applies the TTL, by the broker's clock, to the durable ones. The caller holds `changes`.
     pub(super) async fn expire_messages(&self, subscriptions: &[Rc<Subscription>]) {
-        let Some(ttl) = self.rules().message_ttl else {
+        let may_expire = |_: &Duration| !self.shared.logs.suspends_deletion();
+        let Some(ttl) = self.rules().message_ttl.filter(may_expire) else {
             return;
         };
         let cutoff_ms = time::wall_ms().saturating_sub(millis(ttl));

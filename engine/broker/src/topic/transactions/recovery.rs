@@ -62,6 +62,12 @@ impl Topic {
             pacer.pace().await;
         }
         drop(reader);
+        // After a restore the journal may speak of entries that the log no longer has.
+        let floor = self.log.floor().for_frequent();
+        let is_from_before = |id: &TxnId| id.sequence < floor;
+        let is_ahead = found.aborted.max() >= Some(self.log.end().0)
+            || buffer.open.borrow().keys().any(is_from_before);
+        found.acks.retain(|id, _| !is_from_before(id));
         if !planted("transactional_entries_are_not_replayed") {
             self.search_log(buffer).await?;
         }
@@ -80,6 +86,10 @@ impl Topic {
                 pacer.pace().await;
             }
         }
+        // Before their offsets are used again, or the next load would take it at its word.
+        if is_ahead {
+            self.replace_by_snapshot(buffer, &journal).await?;
+        }
         Ok(())
     }
 
@@ -93,6 +103,7 @@ impl Topic {
         let mut open = buffer.open.borrow_mut();
         match record {
             Record::Enlisted(enlistment, from) => {
+                let from = from.min(self.log.end());
                 (open.entry(enlistment.id))
                     .or_insert_with(|| Transaction::new(self, enlistment, from, None));
             }
@@ -117,6 +128,7 @@ impl Topic {
                 found.acks.remove(&id);
             }
             Record::Covered(until) => {
+                let until = until.min(self.log.end());
                 for transaction in open.values() {
                     transaction.covered.update(|covered| covered.max(until));
                 }

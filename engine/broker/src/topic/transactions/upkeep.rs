@@ -86,7 +86,7 @@ impl Topic {
         journal.append(&Record::Covered(until)).map(drop)
     }
 
-    async fn replace_by_snapshot(
+    pub(super) async fn replace_by_snapshot(
         &self,
         buffer: &Buffer,
         journal: &Journal,

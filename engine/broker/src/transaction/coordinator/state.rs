@@ -265,6 +265,16 @@ impl State {
         })
     }
 
+    /// Goes on from a sequence that follows all of those given out before a restore. What became of
+    /// them is unknown, so every finished outcome is forgotten.
+    pub fn skip_to(&mut self, sequence: u64) {
+        self.summary = Summary {
+            next_sequence: sequence,
+            remembered_from: sequence,
+            aborted: RoaringTreemap::new(),
+        };
+    }
+
     /// Forgets the oldest outcomes, if they take too much room.
     pub fn forget_some(&mut self) {
         let summary = &mut self.summary;

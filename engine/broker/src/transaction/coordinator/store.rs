@@ -77,7 +77,12 @@ impl Store {
             record.apply_to(&mut self.state.borrow_mut());
             pacer.pace().await;
         }
-        if !is_whole {
+        let floor = self.log.floor().for_frequent();
+        if self.state().summary.next_sequence < floor {
+            // A snapshot that came after the backup may have taken the place of its own.
+            self.state.borrow_mut().skip_to(floor);
+            self.append(None, Some(&self.state().summary))?;
+        } else if !is_whole {
             return Err(
                 RecordError::damaged(name, "its log is trimmed, but has no snapshot").into(),
             );
