@@ -18,6 +18,7 @@ mod permissions;
 mod producers;
 mod quotas;
 mod replication;
+mod restore;
 mod schemas;
 mod seeking;
 mod shards;

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use geminga_cli::{MetadataCommand, StoreUse};
 use geminga_coord::embedded::{self, Embedded};
 use geminga_coord::etcd::Etcd;
+use geminga_coord::zookeeper::ZooKeeper;
 use geminga_coord::{Metadata, served};
 use geminga_netproto::peer::{Dialer, Identity};
 use geminga_shard::sync::Stop;
@@ -70,6 +71,10 @@ fn connect(url: &MetadataUrl, keys: &Keys) -> Result<Opened> {
         MetadataUrl::Etcd(members) => {
             let etcd = Etcd::start(members, &keys.etcd)?;
             (etcd.metadata(), Box::new(etcd))
+        }
+        MetadataUrl::ZooKeeper(servers, path) => {
+            let client = ZooKeeper::start(servers, path, &keys.zookeeper)?;
+            (client.metadata(), Box::new(client))
         }
     })
 }

@@ -1,5 +1,6 @@
 //! Clusters of `geminga node` processes, which keep their metadata through the `coord` role.
 
+mod backup;
 mod bookies;
 mod brokers;
 mod coord;

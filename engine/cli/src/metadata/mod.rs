@@ -151,3 +151,6 @@ async fn fill(mut loader: Loader, backup: &mut Backup) -> Result<()> {
     }
     Ok(loader.finish().await?)
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use geminga_bookie::{BookieId, EntryId, Held};
+use geminga_shard::planted;
 
 use super::{Difference, Fate, Roll};
 use crate::{Fragment, LedgerRecord, Quorum, State};
@@ -87,7 +88,8 @@ impl Evidence<'_> {
         }
         // Recovery would count the entries before the last fragment, which nobody has any more.
         let is_deleted = holders.is_empty() && record.fragments.len() > 1;
-        (is_deleted || self.has_unnamed() || absent >= ack.into())
+        let has_moved = self.has_unnamed() && !planted("a_restore_trusts_the_last_ensemble");
+        (is_deleted || has_moved || absent >= ack.into())
             .then(|| (Fate::Gathered, self.gathered(holders)))
     }
 
@@ -182,5 +184,124 @@ impl Evidence<'_> {
             }],
             ..self.record.clone()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Difference::*;
+    use super::*;
+    use crate::Extent;
+
+    fn record(quorum: &str, ensemble: &[u128], entries: Option<u64>) -> LedgerRecord {
+        let closed = |entries| {
+            let totals = Default::default();
+            State::Closed(Extent { entries, totals })
+        };
+        let mut record = LedgerRecord {
+            state: entries.map_or(State::Open, closed),
+            quorum: quorum.to_owned().try_into().unwrap(),
+            fragments: Vec::new(),
+            owner: String::new(),
+        };
+        record.start_fragment(0, ensemble.iter().copied().map(BookieId).collect());
+        record
+    }
+
+    fn held(first: u64, last: u64) -> Option<Held> {
+        Some(Held {
+            entries: vec![EntryId(first)..=EntryId(last)],
+            last_confirmed: last.checked_sub(1).map(EntryId),
+            bytes: 1,
+        })
+    }
+
+    #[test]
+    fn a_bookie_is_held_to_its_own_share() {
+        let striped = record("3/2/2", &[1, 2, 3], Some(5));
+        let single = record("3/2/2", &[1, 2, 3], Some(1));
+        let mut open = record("2/2/2", &[1, 2], None);
+        open.start_fragment(5, vec![BookieId(1), BookieId(3)]);
+        let cases = [
+            (Some(&striped), 3, held(1, 4), None),
+            (Some(&striped), 1, held(0, 3), None),
+            (Some(&striped), 2, held(0, 3), Some(Partial)),
+            (Some(&striped), 2, None, Some(Lacking)),
+            (Some(&striped), 4, held(1, 4), Some(Unnamed)),
+            // Its last entry was never confirmed.
+            (Some(&striped), 3, held(1, 5), None),
+            (Some(&striped), 4, held(1, 7), Some(Beyond)),
+            (Some(&single), 3, None, None),
+            (Some(&open), 1, Some(Held::default()), None),
+            (Some(&open), 2, held(0, 4), None),
+            (Some(&open), 2, held(0, 9), Some(Unnamed)),
+            (Some(&open), 3, None, Some(Lacking)),
+            (None, 1, held(0, 0), Some(Unknown)),
+            // A fence alone is nothing to keep.
+            (None, 1, Some(Held::default()), None),
+        ];
+        for (case, (record, bookie, held, expected)) in cases.into_iter().enumerate() {
+            let found = difference(record, BookieId(bookie), held.as_ref());
+            assert_eq!(found, expected, "case {case}");
+        }
+    }
+
+    /// The fate, and the members of the new record.
+    fn plan(
+        record: &LedgerRecord,
+        reported: &[u128],
+        differences: &[(u128, Difference)],
+    ) -> Option<(Fate, Vec<u128>)> {
+        let evidence = Evidence {
+            record,
+            roll: &Roll {
+                reported: reported.iter().copied().map(BookieId).collect(),
+                ..Roll::default()
+            },
+            differences: &differences
+                .iter()
+                .map(|it| (BookieId(it.0), it.1))
+                .collect(),
+        };
+        let (fate, mended) = evidence.plan()?;
+        let members = mended.iter().flat_map(LedgerRecord::bookies);
+        Some((fate, members.map(|it| it.0).collect()))
+    }
+
+    #[test]
+    fn a_closed_ledger_is_changed_only_as_far_as_it_must_be() {
+        let closed = record("3/3/2", &[1, 2, 3], Some(9));
+        let plan = |reported: &[u128], differences: &[_]| plan(&closed, reported, differences);
+        assert_eq!(plan(&[1, 2, 3], &[]), None);
+        assert_eq!(plan(&[1, 4], &[(4, Unnamed)]), None);
+        let refilled = Some((Fate::Refilled, vec![1, 2, 3]));
+        assert_eq!(plan(&[1, 2, 3], &[(1, Lacking), (2, Partial)]), refilled);
+        // Those that may yet return stay in it.
+        let moved = [(1, Lacking), (4, Unnamed)];
+        assert_eq!(plan(&[1, 4], &moved), Some((Fate::Gathered, vec![2, 3, 4])));
+        assert_eq!(plan(&[1], &[(1, Lacking)]), Some((Fate::Gone, vec![])));
+        assert_eq!(plan(&[4], &[]), Some((Fate::Unreachable, vec![])));
+    }
+
+    #[test]
+    fn a_member_that_was_in_doubt_proves_no_deletion() {
+        let mut closed = record("3/3/2", &[1, 2, 3], Some(9));
+        closed.fragments[0].doubtful.insert(0, 0);
+        assert_eq!(plan(&closed, &[1, 2, 3], &[(1, Lacking)]), None);
+        let alone = plan(&closed, &[1], &[(1, Lacking)]);
+        assert_eq!(alone, Some((Fate::Unreachable, vec![])));
+    }
+
+    #[test]
+    fn an_unclosed_ledger_is_left_to_recovery_while_that_is_safe() {
+        let open = record("3/3/2", &[1, 2, 3], None);
+        assert_eq!(plan(&open, &[1, 2], &[]), None);
+        let gathered = |members: &[u128]| Some((Fate::Gathered, members.to_vec()));
+        assert_eq!(
+            plan(&open, &[1, 2, 3, 4], &[(4, Unnamed)]),
+            gathered(&[1, 2, 3, 4])
+        );
+        assert_eq!(plan(&open, &[1, 5, 6, 7], &[]), gathered(&[1, 5, 6]));
+        assert_eq!(plan(&open, &[5], &[]), Some((Fate::Unreachable, vec![])));
     }
 }

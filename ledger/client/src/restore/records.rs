@@ -262,3 +262,64 @@ impl Verdict {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_records_stay_readable() {
+        let (ledger, bookie) = (LedgerId(0x207), BookieId(9));
+        let restore = Restore {
+            stage: Stage::Suspended,
+            origin: Origin { id: 1, taken_ms: 2 },
+            restored_ms: 3,
+            floor: Floor(4),
+            is_stale: true,
+            is_forced: true,
+            unclosed: 5,
+        };
+        for sealed in [
+            &restore.encode()[..],
+            include_bytes!("../../samples/restore-v1.bin"),
+        ] {
+            assert_eq!(Restore::decode(sealed), Ok(restore));
+        }
+        let report = Report {
+            bookie,
+            highest: ledger,
+            has_doubts: true,
+            is_late: true,
+        };
+        for sealed in [
+            &report.encode()[..],
+            include_bytes!("../../samples/report-v1.bin"),
+        ] {
+            assert_eq!(Report::decode(&Report::key(bookie), sealed), Ok(report));
+        }
+        let finding = Finding {
+            ledger,
+            bookie,
+            difference: Difference::Beyond,
+            entries: 1..2,
+            bytes: 3,
+        };
+        for sealed in [
+            &finding.encode()[..],
+            include_bytes!("../../samples/finding-v1.bin"),
+        ] {
+            assert_eq!(Finding::decode(&finding.key(), sealed), Ok(finding.clone()));
+        }
+        let verdict = Verdict {
+            ledger,
+            fate: Fate::Hole,
+            owner: "t/n/topic".to_owned(),
+        };
+        for sealed in [
+            &verdict.encode()[..],
+            include_bytes!("../../samples/verdict-v1.bin"),
+        ] {
+            assert_eq!(Verdict::decode(&verdict.key(), sealed), Ok(verdict.clone()));
+        }
+    }
+}
