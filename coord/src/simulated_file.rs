@@ -116,10 +116,14 @@ impl SimulatedFile {
         self.images().syncs
     }
 
-    /// While they are held, a sync blocks its thread. That is of use only outside a simulation.
+    /// While they are held, a sync blocks its thread. In a simulation, wait for [`Self::holds_syncs`].
     pub fn hold_syncs(&self, holds: bool) {
         self.images().holds_syncs = holds;
         self.0.1.notify_all();
+    }
+
+    pub fn holds_syncs(&self) -> bool {
+        self.images().holds_syncs
     }
 
     pub fn has_failed(&self) -> bool {

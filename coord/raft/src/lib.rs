@@ -12,4 +12,6 @@ mod types;
 pub use group::{Group, MEMBERS_MAX, Monitor, Settings, Tuning};
 #[cfg(fuzzing)]
 pub use network::fuzzing;
+#[cfg(fuzzing)]
+pub use storage::fuzzing as record_fuzzing;
 pub use storage::{Limits, StoreFile, read_stopped};

@@ -7,11 +7,12 @@ use geminga_broker::transaction::courier::fuzzing as broker;
 use geminga_coord::served::fuzzing as metadata;
 use geminga_ledger_client::fuzzing as bookie;
 use geminga_netproto::peer::fuzzing as handshake;
-use geminga_raft::fuzzing as raft;
+use geminga_raft::{fuzzing as raft, record_fuzzing as replicated};
 
 fn samples() -> Vec<Vec<u8>> {
     let services = [bookie::samples(), metadata::samples(), broker::samples()];
-    [handshake::samples(), services.concat(), raft::samples()].concat()
+    let group = [raft::samples(), replicated::samples()];
+    [handshake::samples(), services.concat(), group.concat()].concat()
 }
 
 fn size_at(bytes: &[u8], at: usize) -> Option<usize> {
@@ -40,6 +41,7 @@ libfuzzer_sys::fuzz_target!(init: geminga_fuzz::sow(samples()), |frame: &[u8]| {
     metadata::check(frame);
     broker::check(frame);
     raft::check(frame);
+    replicated::check(frame);
     if !bookie::check(frame) {
         let mut frame = frame.to_vec();
         reseal(&mut frame);

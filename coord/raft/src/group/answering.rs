@@ -133,7 +133,7 @@ impl Core {
             run: self.run,
             group: self.caller.group(),
             claims_lead: matches!(state, ServerState::Leader | ServerState::Candidate),
-            is_retiring: self.is_retiring.get(),
+            is_retiring: self.is_retiring.get() || self.is_stalled(),
             founders: self.founders.borrow().clone(),
             seats: seats.collect(),
             seats_index: committed.log_id().map_or(0, |log_id| log_id.index),

@@ -13,6 +13,7 @@ mod lookout;
 mod members;
 mod replica;
 mod report;
+mod stall;
 mod steward;
 mod terms;
 #[cfg(test)]
@@ -117,6 +118,7 @@ impl Group {
         core.run(|core| core.keep_watch().boxed_local());
         core.run(|core| core.form().boxed_local());
         core.run(|core| core.replace_lost_leaders().boxed_local());
+        core.run(|core| core.yield_when_stalled().boxed_local());
         core.run(|core| core.keep_members().boxed_local());
         core.run(|core| core.keep_leases().boxed_local());
         let (raft, stop) = (core.raft.clone(), core.stop.clone());

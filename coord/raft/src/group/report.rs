@@ -252,6 +252,10 @@ impl Core {
                  to replace that member, empty this node and name {address} in its --metadata"
             );
         }
+        if self.is_stalled() {
+            let seconds = self.storage.committing_for().as_secs();
+            return format!("a write to this member's disk has taken {seconds} s so far");
+        }
         match report.state {
             State::Waiting => return self.hindrance(),
             State::Removed => {

@@ -14,6 +14,7 @@ use futures::channel::oneshot;
 use geminga_coord::MetadataError;
 use geminga_coord::embedded::file::Kind;
 use geminga_shard::sync::{Notify, Stop};
+use geminga_shard::time::{self, Instant};
 use redb::{Database, ReadTransaction, ReadableDatabase};
 
 use super::file::Place;
@@ -38,19 +39,20 @@ pub(super) struct Disk {
     /// Tells of a failure, of closing, and of whatever [`Storage`](super::Storage) has to tell.
     pub(super) changed: Notify,
     pub(super) bytes: Cell<u64>,
+    pub(super) committing_since: Cell<Option<Instant>>,
 }
 
 impl Disk {
     pub(super) fn start(writer: Writer) -> io::Result<Rc<Self>> {
         let (database, place) = (writer.database.clone(), writer.place.clone());
-        let (writer, reader) = match place {
+        let (writer, reader) = match &place {
             Place::Path(_) => (
                 Worker::thread("coord-writer", writer)?,
                 Worker::thread("coord-reader", database)?,
             ),
-            Place::Simulated(_) => (
-                Worker::inline(writer, SIMULATED_COMMIT_MAX),
-                Worker::inline(database, SIMULATED_READ_MAX),
+            Place::Simulated(file) => (
+                Worker::inline(writer, file.clone(), SIMULATED_COMMIT_MAX),
+                Worker::inline(database, file.clone(), SIMULATED_READ_MAX),
             ),
         };
         let disk = Rc::new(Self {
@@ -64,6 +66,7 @@ impl Disk {
             failure: OnceCell::new(),
             changed: Notify::new(),
             bytes: Cell::new(place.bytes()),
+            committing_since: Cell::new(None),
         });
         geminga_shard::spawn(disk.clone().serve());
         Ok(disk)
@@ -93,7 +96,9 @@ impl Disk {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
+        self.committing_since.set(Some(time::now()));
         let result = self.writer.run(|writer| writer.commit(jobs)).await;
+        self.committing_since.set(None);
         let died = || Err(io::Error::other("the thread that writes it has died").into());
         let (done, bytes) = result
             .unwrap_or_else(died)

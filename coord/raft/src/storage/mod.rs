@@ -6,6 +6,8 @@
 mod disk;
 mod entries;
 mod file;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod log;
 mod machine;
 mod pieces;
@@ -28,6 +30,7 @@ use std::io;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use geminga_coord::embedded::tables::Rows;
 use geminga_coord::served::{Changes, GroupId, MemberId, PAGE_BYTES};
@@ -148,6 +151,12 @@ impl Storage {
 
     pub(crate) fn size_bytes(&self) -> u64 {
         self.disk.bytes.get()
+    }
+
+    /// How long the commit in progress has taken, if there is one.
+    pub(crate) fn committing_for(&self) -> Duration {
+        let since = self.disk.committing_since.get();
+        since.map_or(Duration::ZERO, Instant::elapsed)
     }
 
     /// The index of the last entry that was applied.

@@ -13,7 +13,7 @@ use openraft::{BasicNode, EntryPayload, StoredMembership};
 use super::records_generated::{self as wire, Kind};
 use crate::types::{Command, Entry, LogId, Membership, SnapshotMeta, Vote};
 
-const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 1;
 
 type Builder = FlatBufferBuilder<'static>;
 
@@ -344,9 +344,11 @@ fn encode_row(
     revision: Option<Revision>,
     lease: Option<LeaseId>,
 ) -> WIPOffset<wire::Row<'static>> {
+    // One copy, where `create_vector` goes byte by byte unless it is optimised.
+    let value = value.map(|value| WIPOffset::new(builder.create_byte_string(value).value()));
     let args = wire::RowArgs {
         key: Some(builder.create_string(key)),
-        value: value.map(|value| builder.create_vector(value)),
+        value,
         revision: revision.map(|revision| revision.0),
         lease: lease.map(|lease| lease.0),
     };

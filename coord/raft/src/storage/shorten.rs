@@ -20,6 +20,9 @@ const SPARED_TIME: Duration = Duration::from_secs(30);
 /// For that, the log may grow to this many times its limits.
 const SPARED_FACTOR: u64 = 16;
 
+/// At a time, since appends wait for it.
+const PURGED_ENTRIES_MAX: u64 = 10_000;
+
 impl Storage {
     /// Runs until `stop`, or until `raft` has ended.
     pub(crate) async fn keep_log_short(&self, raft: Raft, stop: Stop) {
@@ -62,7 +65,11 @@ impl Storage {
         };
         let purged = self.standing.borrow().purged.map(|id| id.index);
         let applied = Some(self.revision().0);
-        surplus.min(applied).filter(|last| Some(*last) > purged)
+        let step = Some(purged.unwrap_or(0).saturating_add(PURGED_ENTRIES_MAX));
+        surplus
+            .min(applied)
+            .min(step)
+            .filter(|last| Some(*last) > purged)
     }
 
     pub(super) fn spare_log_after(&self, index: u64) {

@@ -6,6 +6,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
+use geminga_coord::SimulatedFile;
 use geminga_shard::{random, time};
 
 type Work<T> = Box<dyn FnOnce(&mut Option<T>) + Send>;
@@ -13,8 +14,12 @@ type Work<T> = Box<dyn FnOnce(&mut Option<T>) + Send>;
 /// Owns a `T` until it is closed. Each caller waits for its work, which bounds the queue.
 pub(super) enum Worker<T> {
     Thread(mpsc::Sender<Work<T>>),
-    /// Work takes up to this much simulated time, before and after its effect.
-    Inline(RefCell<Option<T>>, Duration),
+    Inline {
+        owned: RefCell<Option<T>>,
+        file: SimulatedFile,
+        /// Work takes up to this much simulated time, before and after its effect.
+        delay_max: Duration,
+    },
 }
 
 impl<T: Send + 'static> Worker<T> {
@@ -27,8 +32,12 @@ impl<T: Send + 'static> Worker<T> {
         Ok(Self::Thread(sender))
     }
 
-    pub(super) fn inline(owned: T, delay_max: Duration) -> Self {
-        Self::Inline(RefCell::new(Some(owned)), delay_max)
+    pub(super) fn inline(owned: T, file: SimulatedFile, delay_max: Duration) -> Self {
+        Self::Inline {
+            owned: RefCell::new(Some(owned)),
+            file,
+            delay_max,
+        }
     }
 
     /// `None` if it is closed, or its thread has died.
@@ -57,10 +66,17 @@ impl<T: Send + 'static> Worker<T> {
     async fn send(&self, work: Work<T>) {
         match self {
             Self::Thread(sender) => drop(sender.send(work)),
-            Self::Inline(owned, delay_max) => {
+            Self::Inline {
+                owned,
+                file,
+                delay_max,
+            } => {
                 let half_ns = delay_max.as_nanos() as u64 / 2;
                 let pause = || time::sleep(Duration::from_nanos(random::below(half_ns)));
                 pause().await;
+                while file.holds_syncs() {
+                    time::sleep(Duration::from_millis(50)).await;
+                }
                 work(&mut owned.borrow_mut());
                 pause().await;
             }

@@ -56,6 +56,35 @@ fn a_leader_that_dies_freezes_or_is_cut_off_is_left_as_soon_as_there_is_another(
 }
 
 #[test]
+fn a_leader_whose_disk_hangs_hands_over_and_no_lease_is_lost() {
+    simulate(2, 3, async |nodes| {
+        let store = nodes.client().metadata();
+        let lease = store.grant(3 * SECOND).await.unwrap();
+        let (old, start) = (nodes.leader().await, time::now());
+        old.hang_disk(true);
+        let renewing = async {
+            while start.elapsed() < 12 * SECOND {
+                assert_ne!(store.renew(lease).await, Ok(false));
+                time::sleep(SECOND).await;
+            }
+        };
+        let writing = async {
+            assert!(store.settle(put("/a")).await.unwrap().is_some());
+            assert!(start.elapsed() < 7 * SECOND, "{:?}", start.elapsed());
+        };
+        join(renewing, writing).await;
+        assert_eq!(store.renew(lease).await, Ok(true));
+        assert_ne!(nodes.leader().await.address, old.address);
+        assert!(old.report().note.contains("this member's disk"));
+
+        old.hang_disk(false);
+        let reached = applied(&store, put("/b")).await.0;
+        let is_back = || old.report().applied >= reached && old.report().note.is_empty();
+        nodes.eventually(|| is_back().then_some(())).await;
+    });
+}
+
+#[test]
 fn a_watch_is_told_what_it_missed_and_ends_only_if_that_is_no_longer_known() {
     for seed in sim::seeds(2) {
         sim::run(seed, async {

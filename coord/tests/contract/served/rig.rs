@@ -195,6 +195,10 @@ impl Node {
         self.running.take();
     }
 
+    pub fn hang_disk(&self, hangs: bool) {
+        self.file.borrow().hold_syncs(hangs);
+    }
+
     pub async fn stop(&self) {
         let running = self.running.borrow().clone();
         if let Some((process, port)) = running {

@@ -30,7 +30,7 @@ fn refusal(path: &Path) -> String {
 }
 
 /// Gives it a group, a vote, and a log whose last entry is not applied.
-pub(super) async fn populate(storage: &Storage) {
+async fn populate(storage: &Storage) {
     storage.set_group(GroupId(5)).await.unwrap();
     let leased = Txn::new().put_leased("/leased", Bytes::new(), LeaseId(3));
     let spend = Command::Spend(vec![(LeaseId(3), Duration::from_millis(700))]);
@@ -64,7 +64,7 @@ async fn killed_member(path: &Path) -> MemberId {
     storage.member_id()
 }
 
-/// Checks what [`populate`] stored.
+/// Checks what [`populate`] stored, as it did in the sample file.
 pub(super) async fn assert_populated(storage: &Storage) {
     let mut log = storage.log();
     assert_eq!(storage.group(), Some(GroupId(5)));

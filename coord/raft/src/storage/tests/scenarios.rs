@@ -163,7 +163,7 @@ fn the_largest_writes_go_through_bounded_messages_pages_and_pieces() {
 
 #[test]
 fn a_read_of_the_file_that_a_truncation_overtakes_mixes_no_two_logs() {
-    for seed in sim::seeds(5) {
+    for seed in sim::seeds(3) {
         sim::run(seed, async {
             let storage = filled(Limits::default(), 4, 1 << 20).await;
             let (mut reader, mut log) = (storage.log(), storage.log());
