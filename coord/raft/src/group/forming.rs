@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use geminga_coord::served::{GroupId, MemberId};
-use geminga_shard::{planted, random};
+use geminga_shard::{planted, random, time};
 use openraft::BasicNode;
 
 use super::Core;
@@ -157,6 +157,7 @@ impl Core {
         let stored = self.storage.set_group(group).await;
         stored.map_err(|error| error.to_string())?;
         self.caller.enter(group);
+        self.entered_at.set(Some(time::now()));
         self.news.announce();
         Ok(())
     }

@@ -74,7 +74,10 @@ impl Core {
             terms.take_overdue(time::now(), LEASES_MAX)
         })?;
         if !overdue.is_empty() {
-            return self.expire(reign, overdue).await;
+            let leases = overdue.len();
+            self.expire(reign, overdue).await?;
+            tracing::info!(leases, "ended the leases of nodes that have fallen silent");
+            return Ok(());
         }
         // Nothing waits between taking these and proposing them, so a renewal's entry comes later.
         let notes = self.terms_of(reign, |terms| terms.take_notes(time::now(), LEASES_MAX))?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use geminga_coord::served::{Declined, MemberId};
 use geminga_shard::time;
+use openraft::BasicNode;
 use openraft::type_config::alias::StoredMembershipOf;
 
 use super::steward::Step;
@@ -24,7 +25,9 @@ impl Core {
     pub(super) async fn add_member(&self, address: String) -> Result<(), Declined> {
         let refuse = |reason| Err(Declined::Refused(reason));
         self.confirm_lead().await?;
-        let Standing { member, group, .. } = match self.ask_now(&address).await {
+        let Standing {
+            member, group, run, ..
+        } = match self.ask_now(&address).await {
             Ok(standing) => standing,
             Err(error) => return refuse(format!("no coord node answers at {address}: {error}")),
         };
@@ -32,6 +35,16 @@ impl Core {
             return refuse(format!(
                 "{address} is in another group, {other}; empty its data directory, and start it \
                  with this group's members in --metadata"
+            ));
+        }
+        let recorded = self.look(|it| it.membership_config.get_node(&member).cloned());
+        if let Some(BasicNode { addr }) = recorded.filter(|node| node.addr != address)
+            && let Ok(original) = self.ask_now(&addr).await
+            && original.member == member
+            && original.run != run
+        {
+            return refuse(format!(
+                "the data directory at {address} is a copy of the one at {addr}; empty it"
             ));
         }
         let (mut was_enrolled, mut answered_at) = (false, time::now());

@@ -74,13 +74,15 @@ struct Core {
     started: Instant,
     /// Held while this node enters a group, which it does once.
     entering: tokio::sync::Mutex<()>,
+    /// When it did, if that was since the start.
+    entered_at: Cell<Option<Instant>>,
     /// With whom it is ready to form one.
     founders: RefCell<Vec<MemberId>>,
     /// When a peer last reached this member at the address that the log gives it.
     reached_at: Cell<Instant>,
     /// Another group that expects a member here, who said so, and when.
     rival: RefCell<Option<(GroupId, String, Instant)>>,
-    /// When this member last had a leader other than itself, and when it last began to lead.
+    /// When this member last heard from a leader, and when it last began to lead.
     followed_at: Cell<Option<Instant>>,
     elected_at: Cell<Instant>,
     /// The leases, as timed by this member when it last led.
@@ -211,6 +213,7 @@ impl Core {
             run: random::u64(),
             started: now,
             entering: tokio::sync::Mutex::new(()),
+            entered_at: Cell::new(None),
             founders: RefCell::default(),
             reached_at: Cell::new(now),
             rival: RefCell::new(None),

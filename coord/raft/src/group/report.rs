@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use geminga_coord::served::{Member, MemberId, Report, State};
 use geminga_shard::Durations;
-use geminga_shard::time::{self, Instant};
+use geminga_shard::time;
 use openraft::rt::WatchReceiver;
 use openraft::{RaftMetrics, ServerState};
 
@@ -118,22 +118,18 @@ impl Core {
 
     /// Tells the lookout where to look, and operators what is amiss.
     pub(super) async fn keep_watch(&self) {
-        let (mut logged, mut amiss_since) = (None::<(String, Instant)>, time::now());
+        let (mut note, mut log_at) = (String::new(), time::now());
         loop {
             let report = self.describe();
             self.lookout
                 .is_brisk
                 .set(report.leader.is_none() && report.state != State::Removed);
             self.lookout.watch_only(self.addresses(&report));
-            let is_due = |(note, at): &(String, Instant)| match *note == report.note {
-                true => at.elapsed() >= NOTE_EVERY,
-                false => at.elapsed() >= NOTE_AFTER,
-            };
-            if report.note.is_empty() {
-                (logged, amiss_since) = (None, time::now());
-            } else if amiss_since.elapsed() >= NOTE_AFTER && logged.as_ref().is_none_or(is_due) {
-                tracing::warn!("the metadata store: {}", report.note);
-                logged = Some((report.note.clone(), time::now()));
+            if note != report.note {
+                (note, log_at) = (report.note.clone(), time::now() + NOTE_AFTER);
+            } else if !note.is_empty() && time::now() >= log_at {
+                tracing::warn!("the metadata store: {note}");
+                log_at = time::now() + NOTE_EVERY;
             }
             self.monitor.publish(report);
             self.news.next(GLANCE).await;
@@ -160,11 +156,15 @@ impl Core {
     }
 
     /// Whether a committed membership, no older than this member's own, leaves it out. A learner
-    /// that is catching up passes through such memberships too, but its leader is calling.
+    /// that is catching up passes through such memberships too, but its leader is calling, or has just begun to.
     pub(super) fn is_removed(&self) -> bool {
         self.look(|metrics| {
             let own = &metrics.membership_config;
-            if self.present_leader(metrics).is_some() {
+            let is_new = self
+                .entered_at
+                .get()
+                .is_some_and(|at| at.elapsed() < SILENCE_MAX);
+            if is_new || self.present_leader(metrics).is_some() {
                 return false;
             }
             let index = own.log_id().map_or(0, |log_id| log_id.index);
@@ -265,10 +265,19 @@ impl Core {
             }
             State::Leader | State::Candidate | State::Follower | State::Learner => {}
         }
+        let forgetful = self.caller.forgetful.borrow();
         let absent = report.members.iter().filter_map(|member| {
             let (address, sighting) = (&member.address, self.lookout.sighting(&member.address)?);
             Some(match sighting.found {
-                Ok(standing) if standing.member == member.id => return None,
+                Ok(standing) if standing.member == member.id => {
+                    if report.state != State::Leader || !forgetful.contains(&member.id) {
+                        return None;
+                    }
+                    format!(
+                        "{address} has lost entries that it had confirmed, as an old copy of its \
+                         data directory would; empty it"
+                    )
+                }
                 Ok(standing) if standing.group.is_none() => format!("{address} was emptied"),
                 Ok(standing) if standing.group == report.group => {
                     format!("{address} is now member {}", standing.member)

@@ -46,6 +46,9 @@ impl Core {
             let has_learner = members.membership().non_write_voter_ids().next().is_some();
             match step {
                 Some(step) => {
+                    if let Step::Enrol(member, address) = &step {
+                        tracing::warn!(%member, address, "replacing the member whose node was emptied");
+                    }
                     if self.take(step, edition).await.is_err() {
                         time::sleep(HEARTBEAT).await;
                     }

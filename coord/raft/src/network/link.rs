@@ -1,6 +1,7 @@
 //! The asking end of one connection.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
@@ -23,6 +24,8 @@ pub(crate) struct Caller {
     dialer: Dialer,
     group: Cell<Option<GroupId>>,
     pub(super) entered: Stop,
+    /// The members whose last answer to a heartbeat denied an entry that they had confirmed.
+    pub(crate) forgetful: RefCell<BTreeSet<MemberId>>,
 }
 
 impl Caller {
@@ -33,6 +36,7 @@ impl Caller {
             dialer,
             group: Cell::new(None),
             entered: Stop::new(),
+            forgetful: RefCell::default(),
         })
     }
 

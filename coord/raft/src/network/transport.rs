@@ -44,6 +44,14 @@ impl RaftNetworkFactory<Types> for Network {
             network: self.clone(),
             member,
             recorded: node.addr.clone(),
+            is_for_heartbeats: false,
+        }
+    }
+
+    async fn new_heartbeat_client(&mut self, member: MemberId, node: &BasicNode) -> Peer {
+        Peer {
+            is_for_heartbeats: true,
+            ..self.new_client(member, node).await
         }
     }
 }
@@ -53,6 +61,7 @@ pub(crate) struct Peer {
     network: Network,
     member: MemberId,
     recorded: String,
+    is_for_heartbeats: bool,
 }
 
 impl Peer {
@@ -98,6 +107,15 @@ impl RaftNetworkV2<Types> for Peer {
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let (vote, before, last) = (append.vote, append.prev_log_id, append.last_log_id());
         let response = self.call(Request::Append(append), ANSWER_TIME_MAX).await?;
+        // A heartbeat names the last entry that the member has confirmed. openraft makes no more
+        // progress with one that denies it, and does not say so.
+        if self.is_for_heartbeats {
+            let mut forgetful = self.network.caller.forgetful.borrow_mut();
+            match response {
+                Response::Conflict(_) => forgetful.insert(self.member),
+                _ => forgetful.remove(&self.member),
+            };
+        }
         Ok(match (response, before) {
             (Response::Done, _) => Ok(last),
             (Response::Conflict(samples), Some(log_id)) => {

@@ -7,8 +7,6 @@ use openraft::{RaftNetworkFactory, RaftNetworkV2};
 
 use super::*;
 use crate::network::{Caller, Network};
-use crate::storage::Storage;
-use crate::types::Vote;
 
 #[test]
 fn a_group_forms_only_when_all_its_nodes_are_up() {
@@ -84,15 +82,7 @@ fn copies_of_one_empty_directory_form_nothing() {
     simulate(async || {
         let nodes @ [a, b] = &["a", "b"].map(Node::new);
         a.start(nodes).await;
-        let same = a.id();
-        let file = b.file.borrow().clone();
-        let storage = Storage::start(StoreFile::simulated(&file).unwrap().with_member(same));
-        let storage = storage.unwrap();
-        let vote = Vote::new(0, same);
-        openraft::storage::RaftLogStorage::save_vote(&mut storage.log(), &vote)
-            .await
-            .unwrap();
-        storage.close().await;
+        b.pose_as(a.id()).await;
         b.start(nodes).await;
         time::sleep(3 * SECOND).await;
         assert_waits(a, "b:3181 is a copy");

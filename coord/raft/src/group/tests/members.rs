@@ -180,3 +180,53 @@ fn a_node_of_another_group_replaces_no_member_and_both_sides_say_so() {
         assert!(members.len() == 3 && members.iter().any(|it| it.id == old));
     });
 }
+
+#[test]
+fn a_copy_of_a_members_directory_is_not_added_and_an_old_one_is_reported() {
+    simulate(async || {
+        let (nodes, d) = (&three().await, &Node::new("d"));
+        let first = leader(nodes).await;
+        let [original, _] = others(nodes, first);
+        let id = original.id();
+        d.pose_as(id).await;
+        d.start(nodes).await;
+        assert_refused(first.add(d).await, "d:3181 is a copy");
+        d.kill();
+
+        first.fill().await;
+        original.kill();
+        original.file.swap(&d.file);
+        original.start(nodes).await;
+        let says = || {
+            first
+                .report()
+                .note
+                .contains("has lost entries")
+                .then_some(())
+        };
+        eventually(&[first], says).await;
+        original.wipe();
+        original.start(nodes).await;
+        assert_eq!(whole(nodes).await.report().note, "");
+    });
+}
+
+#[test]
+fn a_learner_that_falls_silent_keeps_its_place_and_gets_its_vote_when_it_returns() {
+    simulate(async || {
+        let [a, b] = &["a", "b"].map(Node::new);
+        a.start([a]).await;
+        leader([a]).await.fill().await;
+        b.start([a]).await;
+        b.host.delay(a.host, SECOND / 10);
+        let pausing = async {
+            eventually(&[a], || (a.report().members.len() == 2).then_some(())).await;
+            b.process().pause();
+        };
+        let (added, ()) = futures::future::join(a.add(b), pausing).await;
+        assert_refused(added, "it stays a learner");
+        a.put("/meanwhile", "alone").await;
+        b.process().resume();
+        whole([a, b]).await.assert_filled().await;
+    });
+}

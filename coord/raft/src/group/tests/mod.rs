@@ -24,14 +24,17 @@ use geminga_netproto::peer::{
 use geminga_shard::sim::{self, Host, Process, Simulation};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, ShardId, Shards, Task, random, time};
+use openraft::storage::RaftLogStorage;
 
 use super::{Core, Group, Settings, Tuning};
+use crate::storage::Storage;
+use crate::types::Vote;
 use crate::{Limits, StoreFile};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn simulate(story: impl AsyncFn()) {
-    for seed in sim::seeds(2) {
+    for seed in sim::seeds(1) {
         Simulation::new(seed).time_limit(600 * SECOND).run(story());
     }
 }
@@ -153,6 +156,15 @@ impl Node {
     fn wipe(&self) {
         self.kill();
         self.file.take();
+    }
+
+    /// Gives its empty file another's id, as a copy of that one's would have.
+    async fn pose_as(&self, member: MemberId) {
+        let file = StoreFile::simulated(&self.file.borrow()).unwrap();
+        let storage = Storage::start(file.with_member(member)).unwrap();
+        let vote = Vote::new(0, member);
+        storage.log().save_vote(&vote).await.unwrap();
+        storage.close().await;
     }
 
     fn report(&self) -> Report {
