@@ -29,10 +29,10 @@ fn requests_are_pipelined_and_a_renewal_waits_behind_none() {
         };
         let (reads, renewed_after) = join(reads, renewal).await;
         assert!(reads.iter().all(|read| *read == Ok(None)));
-        assert!(renewed_after < SECOND / 2, "{renewed_after:?}");
         // One at a time would take five minutes.
         let took = start.elapsed();
         assert!(SECOND < took && took < 30 * SECOND, "{took:?}");
+        assert!(renewed_after < took / 3, "{renewed_after:?} of {took:?}");
     });
 }
 

@@ -138,7 +138,7 @@ fn a_write_whose_outcome_is_forgotten_is_unknown_and_not_applied_again() {
             outcome_entries: 8,
             ..Limits::default()
         };
-        let nodes = Nodes::form(1, limits).await;
+        let nodes = Nodes::form(3, limits).await;
         let (store, other) = (nodes.client().metadata(), bystander(&nodes).await);
         let outrun = async || {
             for _ in 0..10 {
@@ -150,13 +150,13 @@ fn a_write_whose_outcome_is_forgotten_is_unknown_and_not_applied_again() {
         outrun().await;
         applied(&store, put("/b")).await;
 
-        nodes.0[0].host.partition_one_way(Host::current());
+        let leader = nodes.leader().await;
+        leader.host.partition_one_way(Host::current());
         let meanwhile = async {
             time::sleep(Duration::from_millis(100)).await;
             assert_eq!(keys(&other, "/").await, ["/a", "/b"]);
             outrun().await;
-            Host::current().reset_connections();
-            sim::heal_network();
+            leader.kill();
         };
         let (outcome, ()) = join(store.commit(put("/a")), meanwhile).await;
         let is_forgotten = |error: &MetadataError| error.to_string().contains("no longer knows");
