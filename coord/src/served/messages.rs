@@ -384,9 +384,11 @@ fn encode_row(
     Revision(revision): Revision,
     lease: Option<LeaseId>,
 ) -> WIPOffset<wire::Row<'static>> {
+    // `create_vector` copies a byte at a time.
+    let value = value.map(|value| WIPOffset::new(builder.create_byte_string(value).value()));
     let args = wire::RowArgs {
         key: Some(builder.create_string(key)),
-        value: value.map(|value| builder.create_vector(value)),
+        value,
         revision,
         lease: lease.map_or(0, |id| id.0),
     };

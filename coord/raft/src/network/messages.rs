@@ -304,7 +304,8 @@ fn encode_blob(
     builder: &mut FlatBufferBuilder<'static>,
     bytes: &[u8],
 ) -> WIPOffset<wire::Blob<'static>> {
-    let bytes = Some(builder.create_vector(bytes));
+    // `create_vector` copies a byte at a time.
+    let bytes = Some(WIPOffset::new(builder.create_byte_string(bytes).value()));
     wire::Blob::create(builder, &wire::BlobArgs { bytes })
 }
 

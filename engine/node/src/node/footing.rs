@@ -63,12 +63,14 @@ impl Footing {
         };
         let (metadata, client, member) = match store {
             Store::At(metadata) => (metadata, None, None),
-            Store::Coord { seeds, file } => {
+            Store::Coord { mut seeds, file } => {
                 let dialer = Dialer::new(identity.clone(), options.transport.clone(), pool.clone());
                 let member = match file {
                     Some(file) => Some(start_member(*file, &options, &seeds, &dialer).await?),
                     None => None,
                 };
+                // Those that `--metadata` names may all have left, and this member knows the rest.
+                seeds.extend(member.is_some().then(|| options.member_address()));
                 let (client, driver) = served::connect(dialer, seeds, closed.clone());
                 spawn(driver);
                 (client.metadata(), Some(client), member)
@@ -139,6 +141,12 @@ impl Footing {
     }
 }
 
+impl Options {
+    fn member_address(&self) -> String {
+        format!("{}:{}", self.host, self.peer_port)
+    }
+}
+
 async fn start_member(
     file: StoreFile,
     options: &Options,
@@ -153,7 +161,7 @@ async fn start_member(
         Transport::Tcp | Transport::Tls(_) => Tuning::default(),
     };
     let settings = Settings {
-        own_address: format!("{}:{}", options.host, options.peer_port),
+        own_address: options.member_address(),
         seeds: seeds.to_vec(),
         dialer: dialer.clone(),
         tuning,
