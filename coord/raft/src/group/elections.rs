@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use geminga_coord::served::MemberId;
+use geminga_shard::planted;
 use geminga_shard::time::{self, Instant};
 use openraft::raft::TransferLeaderRequest;
 use openraft::{RaftMetrics, ServerState};
@@ -47,7 +48,7 @@ impl Core {
                 .sighting(&self.lookout.locate(leader, recorded))?;
             let is_gone = match &sighting.found {
                 Ok(standing) => standing.member != leader || !standing.claims_lead,
-                Err(miss) => miss.is_port_closed,
+                Err(miss) => miss.is_port_closed && !planted("a_closed_port_is_waited_out"),
             };
             (is_gone && Some(sighting.asked_at) > heard_at(metrics)).then_some(vote)
         })

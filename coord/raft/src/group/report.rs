@@ -265,12 +265,12 @@ impl Core {
             }
             State::Leader | State::Candidate | State::Follower | State::Learner => {}
         }
-        let forgetful = self.caller.forgetful.borrow();
+        let vote = self.look(|metrics| metrics.vote);
         let absent = report.members.iter().filter_map(|member| {
             let (address, sighting) = (&member.address, self.lookout.sighting(&member.address)?);
             Some(match sighting.found {
                 Ok(standing) if standing.member == member.id => {
-                    if report.state != State::Leader || !forgetful.contains(&member.id) {
+                    if !self.caller.receipts.is_denied(member.id, vote) {
                         return None;
                     }
                     format!(

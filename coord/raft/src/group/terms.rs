@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use geminga_coord::{Lease, LeaseId};
+use geminga_shard::planted;
 use geminga_shard::time::Instant;
 
 /// What holders are given to find the store again: little while their connections stand, and
@@ -64,7 +65,10 @@ impl Terms {
             true => GRACE,
             false => LONG_GRACE,
         };
-        let terms = leases.iter().map(|&(Lease { id, ttl }, spent)| {
+        let terms = leases.iter().map(|&(Lease { id, ttl }, mut spent)| {
+            if planted("every_leader_gives_a_lease_its_whole_time") {
+                spent = Duration::ZERO;
+            }
             let term = Term {
                 end: now + ttl.saturating_sub(spent) + grace,
                 idle_from: now - spent,
@@ -87,7 +91,9 @@ impl Terms {
         let mut known = std::mem::take(&mut self.terms);
         for &(Lease { id, ttl }, _) in leases {
             let term = match known.remove(&id) {
-                Some(term) if gap > GAP_MAX => term.excused(gap, now),
+                Some(term) if gap > GAP_MAX && !planted("an_outage_counts_against_leases") => {
+                    term.excused(gap, now)
+                }
                 Some(term) => term,
                 None => Term::new(ttl, now),
             };

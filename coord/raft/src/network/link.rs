@@ -1,7 +1,6 @@
 //! The asking end of one connection.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,6 +11,7 @@ use geminga_netproto::peer::{Connection, Dialer, Service};
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Instant};
 
+use super::receipts::Receipts;
 use super::{Broken, Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
 
 /// A node says who it is from memory.
@@ -24,8 +24,7 @@ pub(crate) struct Caller {
     dialer: Dialer,
     group: Cell<Option<GroupId>>,
     pub(super) entered: Stop,
-    /// The members whose last answer to a heartbeat denied an entry that they had confirmed.
-    pub(crate) forgetful: RefCell<BTreeSet<MemberId>>,
+    pub(crate) receipts: Receipts,
 }
 
 impl Caller {
@@ -36,7 +35,7 @@ impl Caller {
             dialer,
             group: Cell::new(None),
             entered: Stop::new(),
-            forgetful: RefCell::default(),
+            receipts: Receipts::default(),
         })
     }
 

@@ -10,6 +10,7 @@ mod messages;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod messages_generated;
+mod receipts;
 mod transport;
 
 use std::io;

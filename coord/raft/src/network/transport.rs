@@ -44,14 +44,6 @@ impl RaftNetworkFactory<Types> for Network {
             network: self.clone(),
             member,
             recorded: node.addr.clone(),
-            is_for_heartbeats: false,
-        }
-    }
-
-    async fn new_heartbeat_client(&mut self, member: MemberId, node: &BasicNode) -> Peer {
-        Peer {
-            is_for_heartbeats: true,
-            ..self.new_client(member, node).await
         }
     }
 }
@@ -61,7 +53,6 @@ pub(crate) struct Peer {
     network: Network,
     member: MemberId,
     recorded: String,
-    is_for_heartbeats: bool,
 }
 
 impl Peer {
@@ -106,18 +97,18 @@ impl RaftNetworkV2<Types> for Peer {
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let (vote, before, last) = (append.vote, append.prev_log_id, append.last_log_id());
+        let confirmed = self.network.caller.receipts.last(self.member, vote);
         let response = self.call(Request::Append(append), ANSWER_TIME_MAX).await?;
-        // A heartbeat names the last entry that the member has confirmed. openraft makes no more
-        // progress with one that denies it, and does not say so.
-        if self.is_for_heartbeats {
-            let mut forgetful = self.network.caller.forgetful.borrow_mut();
-            match response {
-                Response::Conflict(_) => forgetful.insert(self.member),
-                _ => forgetful.remove(&self.member),
-            };
-        }
+        let receipts = &self.network.caller.receipts;
         Ok(match (response, before) {
-            (Response::Done, _) => Ok(last),
+            (Response::Done, _) => {
+                receipts.confirm(self.member, vote, last);
+                Ok(last)
+            }
+            (Response::Conflict(_), Some(_)) if before <= confirmed => {
+                receipts.deny(self.member);
+                return Err(Broken::Unexpected.into());
+            }
             (Response::Conflict(samples), Some(log_id)) => {
                 let hint = Some(ConflictHint::new(samples));
                 Err(AppendError::Conflict { log_id, hint })

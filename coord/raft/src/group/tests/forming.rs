@@ -165,3 +165,11 @@ fn only_the_member_that_a_request_names_answers_it() {
         assert_eq!(a.report().group, None);
     });
 }
+
+#[test]
+fn planted_bugs_are_caught() {
+    assert_catches(
+        "a_majority_forms_a_group",
+        two_emptied_members_form_no_second_group,
+    );
+}

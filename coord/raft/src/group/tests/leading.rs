@@ -149,3 +149,15 @@ fn reads_share_their_rounds() {
         assert!(SECOND / 10 <= took && took < SECOND / 2, "{took:?}");
     });
 }
+
+#[test]
+fn planted_bugs_are_caught() {
+    assert_catches(
+        "a_closed_port_is_waited_out",
+        a_killed_leader_is_replaced_at_once_and_does_not_disturb_when_it_returns,
+    );
+    assert_catches(
+        "reads_skip_their_round",
+        a_paused_leader_is_replaced_and_serves_no_stale_read,
+    );
+}

@@ -131,3 +131,15 @@ fn a_renewal_cancels_the_spent_time_in_the_log_before_it_is_answered() {
     terms.cancelled(id, 1);
     assert_eq!(terms.renew(lease, later), Renewal::Nothing);
 }
+
+#[test]
+fn planted_bugs_are_caught() {
+    assert_catches(
+        "every_leader_gives_a_lease_its_whole_time",
+        leaders_that_keep_changing_keep_the_living_leases_only,
+    );
+    assert_catches(
+        "an_outage_counts_against_leases",
+        time_without_a_quorum_or_with_a_paused_leader_counts_against_no_lease,
+    );
+}

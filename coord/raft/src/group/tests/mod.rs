@@ -35,8 +35,20 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn simulate(story: impl AsyncFn()) {
     for seed in sim::seeds(1) {
-        Simulation::new(seed).time_limit(600 * SECOND).run(story());
+        let simulation = Simulation::new(seed).time_limit(600 * SECOND);
+        simulation.plant(PLANTED.get()).run(story());
     }
+}
+
+thread_local! {
+    static PLANTED: Cell<&'static str> = const { Cell::new("none") };
+}
+
+fn assert_catches(bug: &'static str, test: fn()) {
+    PLANTED.set(bug);
+    let outcome = std::panic::catch_unwind(test);
+    PLANTED.set("none");
+    assert!(outcome.is_err(), "{bug} went unnoticed");
 }
 
 struct Port(Group, BufferPool);
