@@ -20,6 +20,8 @@ tests:
       - {series: 'geminga_under_replicated_ledgers{cluster="sick", instance="a"}', values: 7x30}
       - {series: 'geminga_under_replicated_ledgers{cluster="sick", instance="b"}', values: 5x30}
       - {series: 'geminga_under_replicated_ledgers{cluster="well"}', values: 0x9 7x15 0x5}
+      - {series: 'geminga_deletion_suspended{cluster="sick", instance="a"}', values: 1x30}
+      - {series: 'geminga_deletion_suspended{cluster="well", instance="a"}', values: 1x15 0x15}
     promql_expr_test:
       - expr: &firing count by (alertname, cluster, instance, tenant) (ALERTS{alertstate="firing"})
         eval_time: 25m
@@ -28,6 +30,7 @@ tests:
           - {labels: '{alertname="GemingaMetadataUnavailable", instance="sick"}', value: 1}
           - {labels: '{alertname="GemingaBookieDown", cluster="sick"}', value: 1}
           - {labels: '{alertname="GemingaLedgersUnderReplicated", cluster="sick"}', value: 1}
+          - {labels: '{alertname="GemingaDeletionSuspended", cluster="sick"}', value: 1}
     alert_rule_test:
       - alertname: GemingaLedgersUnderReplicated
         eval_time: 25m

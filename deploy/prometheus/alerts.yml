@@ -43,6 +43,14 @@ groups:
           summary: "Ledgers of {{ $labels.cluster }} that lack a copy: {{ $value }}"
           description: Bring the missing bookie back, or add one for repair to copy to.
 
+      - alert: GemingaDeletionSuspended
+        expr: max by (cluster) (geminga_deletion_suspended) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} was restored from a backup, and deletes nothing"
+          description: Its disks only fill. See `geminga metadata status`, and then run `geminga metadata finish`.
+
   # Every node with the coord role must be scraped, or it counts as missing.
   - name: geminga-coord
     rules:

@@ -52,7 +52,7 @@ pub fn scenario_despite(bug: &'static str, story: impl AsyncFn(&mut Server)) {
     scenario_in(|seed| sim::Simulation::new(seed).plant(bug), |_| {}, story);
 }
 
-fn scenario_in(
+pub fn scenario_in(
     simulation: impl Fn(u64) -> sim::Simulation,
     configure: impl Fn(&mut Options),
     story: impl AsyncFn(&mut Server),

@@ -14,7 +14,7 @@ use geminga_netproto::peer::{Dialer, Identity};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, spawn};
 
-use crate::config::{Config, Keys, MetadataUrl, StoreFlags};
+use crate::config::{Keys, MetadataUrl, StoreFlags};
 use crate::server::METADATA_FILE;
 
 /// For a connection to the coord role, which paces itself.
@@ -37,7 +37,7 @@ pub struct Args {
 
 pub fn run(args: Args, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<()> {
     let names_directory = args.store.names_directory();
-    let keys = Config::load(&args.store.into(), variables)?.keys;
+    let keys = Keys::for_command(args.store, variables)?;
     geminga_shard::block_on(async {
         let (store_use, mut kept) = (args.command.store_use(), None);
         let mut open = || {

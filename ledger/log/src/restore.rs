@@ -10,6 +10,7 @@ use geminga_ledger_client::ledger_in;
 use geminga_ledger_client::restore::{
     Aftermath, Mending, Restore, RestoreError, Roll, Stage, report,
 };
+use geminga_shard::planted;
 use geminga_shard::time::{self, Instant};
 
 use crate::head::{HEADS_PREFIX, Head};
@@ -80,7 +81,7 @@ impl Reconciler<'_> {
         if is_due {
             tracing::info!("bringing the restored metadata into line with the bookies");
             let mut mending = Mending::begin(self.metadata, seen).await?;
-            if mending.is_stale() {
+            if mending.is_stale() && !planted("a_restore_leaves_the_logs") {
                 self.mend_logs(&mut mending).await?;
             }
             mending.end().await?;

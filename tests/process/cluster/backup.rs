@@ -181,11 +181,15 @@ fn one_node_of_three_is_enough_to_read_what_it_had() {
         cluster[0].metadata("status", &url).unwrap()["stage"],
         "suspended"
     );
+    let is_suspended = || {
+        let (_, metrics) = cluster[survivor].server().http("GET", "/metrics", "");
+        let mut lines = metrics.lines();
+        let gauge = lines.find(|it| it.starts_with("geminga_deletion_suspended"));
+        gauge.unwrap().ends_with(" 1")
+    };
+    assert!(is_suspended());
     cluster[0].metadata("finish", &url).unwrap();
-    eventually(|| {
-        let log = cluster[survivor].server().process.log().join("\n");
-        log.contains("deletion goes on").then_some(()).ok_or(log)
-    });
+    eventually(|| (!is_suspended()).then_some(()).ok_or("still".to_owned()));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use geminga_netproto::client::{
     self, ClientConfig, ConsumerOptions, MessageId, Outgoing, Producer, ProducerOptions, Start,
 };
 use geminga_shard::Shards;
-use geminga_shard::sim::{self, Host, Process, Simulation};
+use geminga_shard::sim::{self, Host, Process};
 
 use super::*;
 use crate::nodes::node_options;

@@ -3,6 +3,7 @@
 mod cluster;
 
 use std::collections::BTreeSet;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,7 +15,9 @@ use geminga_coord::simulated::Simulated;
 use geminga_ledger_client::restore::{
     self, Difference, Fate, Finding, Loader, Origin, Restore, RestoreError, Stage, Verdict,
 };
+use geminga_log::simulated::SimulatedStore;
 use geminga_shard::random;
+use geminga_shard::sim::Simulation;
 use geminga_shard::time::{self, sleep};
 use serde_json::json;
 
@@ -81,6 +84,18 @@ async fn judged(metadata: &Metadata, fate: Fate) -> BTreeSet<u64> {
 
 fn ledgers(ids: &[MessageIdData]) -> BTreeSet<u64> {
     ids.iter().map(|it| it.ledger_id).collect()
+}
+
+/// The story must hold, and must not once `bug` is planted.
+fn guards_against(
+    bug: &'static str,
+    configure: impl Fn(&mut Options),
+    story: impl AsyncFn(&mut Server),
+) {
+    scenario_with(&configure, &story);
+    let planted = || scenario_in(|seed| Simulation::new(seed).plant(bug), configure, story);
+    let outcome = std::panic::catch_unwind(AssertUnwindSafe(planted));
+    assert!(outcome.is_err(), "the story holds despite {bug}");
 }
 
 fn small_ledgers(options: &mut Options) {
@@ -217,7 +232,7 @@ fn later_ledgers_are_kept_until_they_are_discarded_and_no_id_is_used_again() {
 
 #[test]
 fn the_policies_of_an_old_backup_delete_nothing_until_the_restore_is_finished() {
-    scenario_with(small_ledgers, async |server| {
+    guards_against("an_old_backup_deletes", small_ledgers, async |server| {
         server.backlog().await;
         let sent = server.add(10).await;
         let inactive = json!({
@@ -236,7 +251,7 @@ fn the_policies_of_an_old_backup_delete_nothing_until_the_restore_is_finished() 
         let backup = server.back_up().await;
 
         server.go_back_to(&backup).await;
-        sleep(2 * WHILE).await;
+        sleep(WHILE).await;
         let stats = server.stats().await;
         assert_eq!(stats["subscriptions"]["billing"]["msgBacklog"], 10);
         // Without the subscription, trimming and then inactivity would take the rest.
@@ -247,24 +262,24 @@ fn the_policies_of_an_old_backup_delete_nothing_until_the_restore_is_finished() 
             ..Default::default()
         };
         client.ask(unsubscribe).await.unwrap();
-        sleep(2 * WHILE).await;
+        sleep(WHILE).await;
         assert_same(&server.backlog().await, &sent);
 
         restore::finish(&server.store()).await.unwrap();
         server.restart().await;
-        sleep(4 * WHILE).await;
+        sleep(2 * WHILE).await;
         assert_eq!(server.store().list_all("/ledgers/").await, Ok(Vec::new()));
     });
 }
 
 #[test]
 fn a_topic_that_is_deleted_meanwhile_stays_on_the_disk() {
-    scenario_with(small_ledgers, async |server| {
+    guards_against("an_old_backup_deletes", small_ledgers, async |server| {
         server.backlog().await;
         let sent = server.add(10).await;
         let backup = server.back_up().await;
         server.go_back_to(&backup).await;
-        // Each of these replaces a cursor ledger, and leaves a tombstone.
+        // The cursor ledger that this opens leaves a tombstone.
         server.ack_through(&sent[9]).await;
         server.broker().unload_topic(topic()).await.unwrap();
         server.broker().delete_topic(topic(), true).await.unwrap();
@@ -283,7 +298,7 @@ fn a_topic_that_is_deleted_meanwhile_stays_on_the_disk() {
 
 #[test]
 fn a_topic_starts_after_the_ledgers_that_were_trimmed_since() {
-    scenario_with(small_ledgers, async |server| {
+    guards_against("a_restore_leaves_the_logs", small_ledgers, async |server| {
         server.backlog().await;
         let sent = server.add(14).await;
         let backup = server.back_up().await;
@@ -301,85 +316,92 @@ fn a_topic_starts_after_the_ledgers_that_were_trimmed_since() {
 
 #[test]
 fn a_new_subscription_does_not_inherit_the_acks_of_a_forgotten_one() {
-    scenario(async |server| {
-        let named = |name: &str| CommandSubscribe {
-            subscription: name.into(),
-            ..subscription(1, SubType::Exclusive)
-        };
-        server.backlog().await;
-        let sent = server.add(5).await;
-        server.ack_through(&sent[0]).await;
-        let backup = server.back_up().await;
-        let mut client = server.connect().await;
-        client.consume(named("forgotten"), 0).await;
-        client.ack(AckType::Cumulative, &sent[4], &[]).await;
-        // As after a crash, which leaves the cursor ledger.
-        let cursor_ledgers = server.store().list_all("/ledgers/").await.unwrap();
-        server.metadata.cut(true);
-        server.go_back_to(&backup).await;
-        assert_eq!(cursor_ledgers.len(), 2);
+    guards_against(
+        "a_restore_leaves_the_logs",
+        |_| {},
+        async |server| {
+            let named = |name: &str| CommandSubscribe {
+                subscription: name.into(),
+                ..subscription(1, SubType::Exclusive)
+            };
+            server.backlog().await;
+            let sent = server.add(5).await;
+            server.ack_through(&sent[0]).await;
+            let backup = server.back_up().await;
+            let mut client = server.connect().await;
+            client.consume(named("forgotten"), 0).await;
+            client.ack(AckType::Cumulative, &sent[4], &[]).await;
+            // Cut off from its store, the server leaves the cursor ledger as a crash would.
+            server.metadata.cut(true);
+            server.go_back_to(&backup).await;
 
-        server.backlog_of(named("new")).await;
-        let crashed = server.back_up().await;
-        server.metadata.cut(true);
-        server.go_back_to(&crashed).await;
-        assert_same(&server.backlog_of(named("new")).await, &sent);
-    });
+            server.backlog_of(named("new")).await;
+            let crashed = server.back_up().await;
+            server.metadata.cut(true);
+            server.go_back_to(&crashed).await;
+            assert_same(&server.backlog_of(named("new")).await, &sent);
+        },
+    );
 }
 
 #[test]
 fn schema_versions_epochs_and_transaction_ids_are_not_given_out_again() {
-    scenario(async |server| {
-        let take_over = async |server: &Server| {
-            let exclusive = CommandProducer {
-                producer_access_mode: Some(ProducerAccessMode::ExclusiveWithFencing.into()),
-                ..producer(1)
+    guards_against(
+        "a_restore_leaves_the_floor",
+        |_| {},
+        async |server| {
+            let take_over = async |server: &Server| {
+                let exclusive = CommandProducer {
+                    producer_access_mode: Some(ProducerAccessMode::ExclusiveWithFencing.into()),
+                    ..producer(1)
+                };
+                match server.connect().await.ask(exclusive).await {
+                    Ok(Command::ProducerSuccess(success)) => success.topic_epoch.unwrap(),
+                    other => panic!("{other:?}"),
+                }
             };
-            match server.connect().await.ask(exclusive).await {
-                Ok(Command::ProducerSuccess(success)) => success.topic_epoch.unwrap(),
-                other => panic!("{other:?}"),
+            let draw = async |server: &Server, field| {
+                let mut client = server.connect().await;
+                let txn = client.begin().await;
+                client.commit(txn).await;
+                let (epoch, version) = (take_over(server).await, upload(server, field).await);
+                (txn, [txn.sequence, epoch, version])
+            };
+            draw(server, "a").await;
+            server.restart().await;
+            server.stop().await;
+            let backup = server.back_up().await;
+            server.start().await;
+            let mut last = draw(server, "b").await;
+            for field in ["c", "d"] {
+                server.go_back_to(&backup).await;
+                let next = draw(server, field).await;
+                assert!(next.1.iter().zip(last.1).all(|(next, last)| *next > last));
+                // Nobody knows what became of it.
+                let repeated = ending(last.0, TxnAction::Commit);
+                let answer = server.connect().await.coordinate(repeated).await;
+                assert_eq!(answer, Err(ServerError::TransactionNotFound));
+                last = next;
             }
-        };
-        let draw = async |server: &Server, field| {
-            let mut client = server.connect().await;
-            let txn = client.begin().await;
-            client.commit(txn).await;
-            let (epoch, version) = (take_over(server).await, upload(server, field).await);
-            (txn, [txn.sequence, epoch, version])
-        };
-        draw(server, "a").await;
-        server.restart().await;
-        server.stop().await;
-        let backup = server.back_up().await;
-        server.start().await;
-        let mut last = draw(server, "b").await;
-        for field in ["c", "d"] {
-            server.go_back_to(&backup).await;
-            let next = draw(server, field).await;
-            assert!(next.1.iter().zip(last.1).all(|(next, last)| *next > last));
-            // Nobody knows what became of it.
-            let repeated = ending(last.0, TxnAction::Commit);
-            let answer = server.connect().await.coordinate(repeated).await;
-            assert_eq!(answer, Err(ServerError::TransactionNotFound));
-            last = next;
-        }
 
-        let (broker, version) = (server.broker(), last.1[2]);
-        assert_eq!(upload(server, "e").await, version + 1);
-        let versions = broker.schema_versions(topic()).await.unwrap();
-        let numbers = Vec::from_iter(versions.iter().map(|it| it.0));
-        assert_eq!(numbers, [0, version, version + 1]);
-        assert_eq!(broker.schemas(topic()).await.unwrap().len(), 3);
-        broker.delete_schemas(topic(), false).await.unwrap();
-        let left = server.store().list_all("/schema-versions/").await;
-        assert_eq!(left, Ok(Vec::new()));
-        assert_eq!(upload(server, "f").await, version + 3);
-    });
+            let (broker, version) = (server.broker(), last.1[2]);
+            assert_eq!(upload(server, "e").await, version + 1);
+            let versions = broker.schema_versions(topic()).await.unwrap();
+            let numbers = Vec::from_iter(versions.iter().map(|it| it.0));
+            assert_eq!(numbers, [0, version, version + 1]);
+            assert_eq!(broker.schemas(topic()).await.unwrap().len(), 3);
+            broker.delete_schemas(topic(), false).await.unwrap();
+            let left = server.store().list_all("/schema-versions/").await;
+            assert_eq!(left, Ok(Vec::new()));
+            assert_eq!(upload(server, "f").await, version + 3);
+        },
+    );
 }
 
 #[test]
 fn offsets_that_were_aborted_after_the_backup_are_not_void_when_used_again() {
-    scenario_with(
+    guards_against(
+        "a_journal_speaks_for_lost_offsets",
         |it| it.log.rollover_entries = 20,
         async |server| {
             server.backlog().await;
@@ -405,25 +427,29 @@ fn offsets_that_were_aborted_after_the_backup_are_not_void_when_used_again() {
 
 #[test]
 fn a_compacted_view_that_was_replaced_since_does_not_keep_its_topic_from_loading() {
-    scenario(async |server| {
-        let publish = async |server: &Server, text| {
-            compacting::publish(&mut server.connect().await, [compacting::single(text)]).await
-        };
-        server.backlog().await;
-        publish(server, "a=1").await;
-        compacting::compact(server).await;
-        let backup = server.back_up().await;
-        publish(server, "a=2").await;
-        compacting::compact(server).await;
-        sleep(WHILE).await;
+    guards_against(
+        "a_restore_leaves_the_logs",
+        |_| {},
+        async |server| {
+            let publish = async |server: &Server, text| {
+                compacting::publish(&mut server.connect().await, [compacting::single(text)]).await
+            };
+            server.backlog().await;
+            publish(server, "a=1").await;
+            compacting::compact(server).await;
+            let backup = server.back_up().await;
+            publish(server, "a=2").await;
+            compacting::compact(server).await;
+            sleep(WHILE).await;
 
-        server.go_back_to(&backup).await;
-        let seen = compacting::read_all(server).await;
-        assert_eq!(compacting::texts(&seen), ["a=1", "a=2"]);
-        compacting::compact(server).await;
-        let seen = compacting::read_all(server).await;
-        assert_eq!(compacting::texts(&seen), ["a=2"]);
-    });
+            server.go_back_to(&backup).await;
+            let seen = compacting::read_all(server).await;
+            assert_eq!(compacting::texts(&seen), ["a=1", "a=2"]);
+            compacting::compact(server).await;
+            let seen = compacting::read_all(server).await;
+            assert_eq!(compacting::texts(&seen), ["a=2"]);
+        },
+    );
 }
 
 #[test]
@@ -432,7 +458,7 @@ fn a_delay_index_does_not_speak_for_offsets_that_are_used_again() {
         options.broker.delayed_in_memory = 4;
         options.log.rollover_entries = 8;
     };
-    scenario_with(configure, async |server| {
+    guards_against("a_restore_leaves_the_logs", configure, async |server| {
         let delayed = MessageMetadata {
             deliver_at_time: Some(time::wall_ms() as i64 + 86_400_000),
             ..plain()
@@ -448,6 +474,68 @@ fn a_delay_index_does_not_speak_for_offsets_that_are_used_again() {
         server.go_back_to(&backup).await;
         let at_once = server.add(8).await;
         assert_same(&server.backlog().await, &at_once);
+    });
+}
+
+#[test]
+fn an_upload_that_the_backup_saw_unfinished_keeps_its_objects() {
+    let objects = std::cell::RefCell::new(SimulatedStore::new());
+    let configure = |options: &mut Options| {
+        objects.replace(SimulatedStore::new());
+        options.offloading = Some(objects.borrow().offloading());
+        options.log.rollover_entries = 4;
+        options.broker.offload.threshold_bytes = Some(0);
+        options.broker.offload.deletion_lag = Some(Duration::ZERO);
+    };
+    guards_against("a_restore_leaves_the_logs", configure, async |server| {
+        server.backlog().await;
+        server.add(4).await;
+        let backup = loop {
+            let backup = server.back_up().await;
+            if (backup.rows.iter()).any(|(key, _)| key.starts_with("/logs/objects/")) {
+                break backup;
+            }
+        };
+        sleep(5 * SECOND).await;
+        let only_copy = objects.borrow().names();
+        assert!(!only_copy.is_empty());
+
+        server.go_back_to(&backup).await;
+        restore::finish(&server.store()).await.unwrap();
+        server.restart().await;
+        sleep(WHILE).await;
+        assert_eq!(objects.borrow().names(), only_copy);
+    });
+}
+
+#[test]
+fn a_ledger_that_was_offloaded_since_is_a_hole_that_a_subscription_can_be_reset_past() {
+    crate::offload::offloading(async |server, objects| {
+        server.backlog().await;
+        let mut sent = server.add(10).await;
+        sleep(3 * SECOND).await;
+        objects.go_down(10 * SECOND);
+        sent.extend(server.add(12).await);
+        let backup = server.back_up().await;
+        sleep(WHILE).await;
+
+        server.go_back_to(&backup).await;
+        let holes = judged(&server.store(), Fate::Hole).await;
+        assert_eq!(holes, ledgers(&sent[10..20]));
+        let mut client = server.connect().await;
+        client
+            .consume(subscription(1, SubType::Exclusive), 10)
+            .await;
+        assert_same(&ids(&client.messages().await), &sent[..10]);
+        let seek = CommandSeek {
+            consumer_id: 1,
+            message_id: Some(sent[20].clone()),
+            ..Default::default()
+        };
+        client.tell(seek).await;
+        sleep(SECOND).await;
+        sent.extend(server.add(1).await);
+        assert_same(&server.backlog().await, &sent[20..]);
     });
 }
 

@@ -32,6 +32,7 @@ impl Probe {
         Probed {
             quorum_waits: self.ledgers.quorum_waits(),
             events: self.ledgers.counters().snapshot(),
+            suspends_deletion: self.ledgers.suspends_deletion(),
             bookie: self.bookie.as_ref().map(Bookie::reading),
             memory: Memory::of(&self.pool),
         }
@@ -42,6 +43,7 @@ impl Probe {
 pub(super) struct Probed {
     pub quorum_waits: Durations,
     pub events: BTreeMap<Event, u64>,
+    pub suspends_deletion: bool,
     pub bookie: Option<geminga_bookie::Reading>,
     memory: Memory,
 }

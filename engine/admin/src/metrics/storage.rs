@@ -77,6 +77,7 @@ impl Windows {
 pub(super) struct Storage {
     quorum_waits: Durations,
     events: Vec<(&'static str, u64)>,
+    suspends_deletion: bool,
     bookie: Option<Bookie>,
 }
 
@@ -112,6 +113,7 @@ impl Storage {
             events: Event::NAMED
                 .map(|(event, name)| (name, count(event)))
                 .into(),
+            suspends_deletion: probed.iter().any(|it| it.suspends_deletion),
             bookie,
         })
     }
@@ -125,6 +127,9 @@ impl Storage {
         for &(event, count) in &self.events {
             text.sample(&cluster.with("event", event), count as f64);
         }
+        let help = "Whether nothing is deleted, since restored metadata may be out of date.";
+        text.family("geminga_deletion_suspended", Gauge, help);
+        text.sample(cluster, flag(self.suspends_deletion));
         if let Some(bookie) = &self.bookie {
             bookie.write(text, cluster);
         }

@@ -155,6 +155,9 @@ impl Topic {
 
     /// The caller holds `changes`.
     pub(super) async fn evict_excess_backlog(&self) {
+        if self.shared.logs.suspends_deletion() {
+            return;
+        }
         for quota in self.backlog_quotas(true) {
             if let Err(error) = Box::pin(self.evict_beyond(quota)).await {
                 self.complain(&error);

@@ -193,6 +193,26 @@ impl Config {
         flags: &Flags,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Self> {
+        let (keys, given) = Keys::load(flags, variables)?;
+        let resources = Resources::plan(&keys, machine);
+        let resources = resources.map_err(|error| with_sources(&error.to_string(), &given))?;
+        Ok(Self { keys, resources })
+    }
+}
+
+impl Keys {
+    /// For a command that runs no server, and so need not be on a machine that could.
+    pub fn for_command(
+        flags: StoreFlags,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Self> {
+        Ok(Self::load(&flags.into(), variables)?.0)
+    }
+
+    fn load(
+        flags: &Flags,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<(Self, Vec<Setting>)> {
         let built_in = built_in_profile(PROFILES[0])?;
         let schema = Schema::new(&built_in)?;
         let mut given = sources::from_variables(variables, &schema.keys)?;
@@ -209,10 +229,9 @@ impl Config {
         for setting in &given {
             insert(&mut tree, &setting.key, schema.value_of(setting)?);
         }
-        let keys = Keys::deserialize(&tree)?;
-        let resources = keys.check().and_then(|()| Resources::plan(&keys, machine));
-        let resources = resources.map_err(|error| with_sources(&error.to_string(), &given))?;
-        Ok(Self { keys, resources })
+        let keys = Self::deserialize(&tree)?;
+        (keys.check()).map_err(|error| with_sources(&error.to_string(), &given))?;
+        Ok((keys, given))
     }
 }
 

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use futures::TryStreamExt;
 use geminga_bookie::{BookieId, LedgerId};
 use geminga_coord::{Metadata, Revision, Txn};
+use geminga_shard::planted;
 
 use super::plan::Evidence;
 use super::records::PAGE_ROWS;
@@ -140,7 +141,7 @@ impl Mending {
     /// As it will be once the mending has ended.
     pub fn floor(&self) -> Floor {
         let restore = &self.tenure.restore;
-        match restore.is_stale {
+        match restore.is_stale && !planted("a_restore_leaves_the_floor") {
             true => restore.floor.raised_at(restore.restored_ms),
             false => restore.floor,
         }

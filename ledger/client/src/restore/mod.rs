@@ -21,7 +21,7 @@ use std::time::Duration;
 use geminga_bookie::{RESTORE_KEY, Unknown};
 use geminga_coord::{Metadata, MetadataError, RecordError, Revision};
 use geminga_shard::sync::Stop;
-use geminga_shard::time;
+use geminga_shard::{planted, time};
 
 pub use self::load::{Loader, Origin};
 pub use self::mend::Mending;
@@ -124,9 +124,10 @@ pub struct Aftermath {
 
 impl Aftermath {
     pub fn of(restore: &Restore) -> Self {
+        let is_over = restore.stage == Stage::Finished || planted("an_old_backup_deletes");
         Self {
             floor: restore.floor,
-            resumed: (restore.stage != Stage::Finished).then(Stop::new),
+            resumed: (!is_over).then(Stop::new),
         }
     }
 

@@ -87,7 +87,7 @@ impl Topic {
             }
         }
         // Before their offsets are used again, or the next load would take it at its word.
-        if is_ahead {
+        if is_ahead && !planted("a_journal_speaks_for_lost_offsets") {
             self.replace_by_snapshot(buffer, &journal).await?;
         }
         Ok(())
