@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use geminga_coord::SimulatedFile;
 use geminga_coord::served::{self, Client, MemberId, Report, State};
+use geminga_coord::{Revision, SimulatedFile};
 use geminga_netproto::peer::{
     self, Acceptor, Connection, Desk, Dialer, Identity, Service, Transport,
 };
@@ -180,6 +181,13 @@ impl Node {
             .as_ref()
             .map(|(_, it)| it.member().replica().report());
         report.unwrap_or_default()
+    }
+
+    pub fn knows_changes_after(&self, revision: Revision) -> bool {
+        let running = self.running.borrow();
+        let replica = running.as_ref().expect("it runs").1.member().replica();
+        let changes = replica.changes(revision).now_or_never();
+        changes != Some(Ok(None))
     }
 
     pub fn kill(&self) {

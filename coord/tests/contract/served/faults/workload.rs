@@ -36,12 +36,20 @@ pub struct Workload {
     attempts: Cell<usize>,
     attempted: Notify,
     hinted: RefCell<BTreeSet<String>>,
+    gaps: RefCell<Vec<Gap>>,
     is_over: Cell<bool>,
     tasks: RefCell<Vec<Task<()>>>,
 }
 
+/// From the last key that a watch named before it ended, to the start of the next.
+struct Gap {
+    began: Revision,
+    last: Option<String>,
+    resumed: Revision,
+}
+
 impl Workload {
-    pub async fn start(nodes: &Nodes) -> Rc<Workload> {
+    pub async fn start(nodes: &Rc<Nodes>) -> Rc<Workload> {
         let steady = nodes.client();
         let store = steady.metadata();
         let kept = store.grant(3 * SECOND).await.unwrap();
@@ -58,13 +66,15 @@ impl Workload {
             attempts: Cell::new(0),
             attempted: Notify::new(),
             hinted: RefCell::default(),
+            gaps: RefCell::default(),
             is_over: Cell::new(false),
             tasks: RefCell::default(),
         });
+        let watch = store.watch(ATTEMPTS).await.unwrap();
         spawn(
             workload
                 .clone()
-                .listen(store.watch(ATTEMPTS).await.unwrap()),
+                .listen(nodes.clone(), watch, workload.newest.get()),
         );
         spawn(keep(store, kept));
         for (index, host) in workload.hosts.iter().enumerate() {
@@ -117,11 +127,35 @@ impl Workload {
         self.outcomes.borrow_mut().insert(key, outcome);
     }
 
-    async fn listen(self: Rc<Self>, mut watch: Watch) {
-        while let Some(key) = watch.next().await {
-            self.hinted.borrow_mut().insert(key);
+    /// A watch may end only at a leader that has restarted, or got a snapshot, since it began.
+    async fn listen(self: Rc<Self>, nodes: Rc<Nodes>, mut watch: Watch, mut began: Revision) {
+        let store = self.steady.metadata();
+        loop {
+            let mut last = None;
+            while let Some(key) = watch.next().await {
+                self.hinted.borrow_mut().insert(key.clone());
+                last = Some(key);
+            }
+            let leader = nodes.present_leader();
+            assert!(
+                !leader.is_some_and(|it| it.knows_changes_after(began)),
+                "the watch ended"
+            );
+            let resumed;
+            (watch, resumed) = loop {
+                if let Ok(watch) = store.watch(ATTEMPTS).await
+                    && let Some(counter) = self.read(&store).await
+                {
+                    break (watch, counter.revision);
+                }
+            };
+            self.gaps.borrow_mut().push(Gap {
+                began,
+                last,
+                resumed,
+            });
+            began = resumed;
         }
-        assert!(self.is_over.get(), "the watch ended");
     }
 
     /// For a group that is whole again. Returns how many writes were applied.
@@ -148,8 +182,21 @@ impl Workload {
         }
         assert_eq!(keys(&store, "/leased/").await, ["/leased/kept"]);
         time::sleep(SECOND).await;
-        let written = stored.into_keys().collect();
-        assert_eq!(self.hinted.take(), written, "the watch named other keys");
+        let (hinted, gaps) = (self.hinted.take(), self.gaps.take());
+        assert!(hinted.iter().all(|key| stored.contains_key(key)));
+        for (key, Versioned { revision, .. }) in &stored {
+            let is_in = |gap: &Gap| {
+                let told = gap
+                    .last
+                    .as_ref()
+                    .map_or(gap.began, |it| stored[it].revision);
+                told < *revision && *revision <= gap.resumed
+            };
+            assert!(
+                hinted.contains(key) || gaps.iter().any(is_in),
+                "the watch missed {key}"
+            );
+        }
         count(&counter)
     }
 }
