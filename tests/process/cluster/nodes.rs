@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -146,7 +147,7 @@ impl Cluster {
     pub fn await_whole_group(&self, members: &[usize]) -> usize {
         let mut expected = Vec::from_iter(members.iter().map(|&it| self[it].peer_address()));
         expected.sort();
-        eventually(|| {
+        unhurriedly(|| {
             let mut leaders = BTreeSet::new();
             for node in self.nodes.iter().filter(|node| node.server.is_some()) {
                 let group = node.group()?;
@@ -169,7 +170,7 @@ impl Cluster {
     #[track_caller]
     pub fn leader(&self) -> usize {
         let asked = self.nodes.iter().find(|node| node.server.is_some());
-        eventually(|| {
+        unhurriedly(|| {
             let group = asked.expect("a node runs").group()?;
             let address = group["leaderAddress"].as_str().ok_or(group.to_string())?;
             Ok(self.node_at(address))
@@ -180,6 +181,12 @@ impl Cluster {
         let running = self.nodes.iter_mut().filter(|node| node.server.is_some());
         running.rev().for_each(Node::stop);
     }
+}
+
+/// As [`eventually`], for questions that take so much work that they would slow what they wait for.
+#[track_caller]
+pub fn unhurriedly<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    eventually(|| attempt().inspect_err(|_| std::thread::sleep(Duration::from_millis(100))))
 }
 
 fn host([a, b]: [u8; 2], index: usize) -> Ipv4Addr {

@@ -22,7 +22,7 @@ pub(super) enum Command {
     Status,
     /// Give a running node with the coord role a copy of the store, and then a vote
     ///
-    /// If the command is interrupted, run it again.
+    /// That goes on if the command is interrupted.
     Add {
         /// The HOST:PORT of its peer port, as the other nodes reach it
         #[arg(value_parser = trimmed)]

@@ -18,12 +18,13 @@ fn others(node: usize) -> [usize; 2] {
 fn each_node_in_turn_is_wiped_and_every_acknowledged_message_still_reads() {
     let mut cluster = Cluster::start(&ALL_IN_ONE, &[]);
     let idle = publish(cluster.broker(), "idle", 0..70);
-    let mut traffic = Traffic::start(&cluster, &["a", "b"]);
     let leader = cluster.await_whole_group(&ALL);
     let group = cluster[0].group().unwrap()["group"].clone();
+    let mut rounds = Vec::new();
     for node in [leader].into_iter().chain(others(leader)) {
         let before = row(&cluster[node], &cluster[node])["id"].clone();
         let bookies = cluster[node].bookies();
+        let mut traffic = Traffic::start(&cluster, &[&format!("round-{node}")]);
         cluster[node].kill();
         traffic.rolls_over();
         cluster[node].wipe("data");
@@ -31,16 +32,22 @@ fn each_node_in_turn_is_wiped_and_every_acknowledged_message_still_reads() {
         // Being ready means having the vote.
         let after = row(&cluster[node], &cluster[node]);
         assert!(after["id"] != before && after["voter"] == true, "{after}");
+        traffic.stop();
+        rounds.push(traffic);
         cluster.await_whole_group(&ALL);
+        // It closes the open ledgers, which would otherwise be left alone for a while.
+        let unload = "/admin/v2/namespaces/public/default/unload";
+        assert_eq!(cluster.broker().http("PUT", unload, "").0, 204);
         await_refill(&cluster[node], &bookies);
     }
-    traffic.stop();
     // No original copy of anything is left, and now nothing is in memory either.
     cluster.nodes.iter_mut().for_each(Node::kill);
     cluster.start_all();
     assert_eq!(cluster[0].group().unwrap()["group"], group);
     assert_eq!(read_all(cluster.broker(), "idle"), idle);
-    traffic.check(cluster.broker());
+    for mut traffic in rounds {
+        traffic.check(cluster.broker());
+    }
 }
 
 /// Until the bookie that `node` was has left the list, as it does once no ledger names it.
@@ -49,7 +56,7 @@ fn await_refill(node: &Node, before: &Value) {
     let mut rows = before["bookies"].as_array().unwrap().iter();
     let own = rows.find(|it| it["address"] == node.peer_address() && it["state"] == "writable");
     let former = &own.unwrap()["id"];
-    eventually(|| {
+    unhurriedly(|| {
         let list = node.bookies();
         let mut rows = list["bookies"].as_array().unwrap().iter();
         let is_needed = rows.any(|it| it["id"] == *former && it["ledgers"] != 0);
@@ -70,13 +77,13 @@ fn two_wiped_members_found_no_second_group() {
     }
     let [wiped, _] = others(survivor);
     let missing = cluster[survivor].peer_address();
-    eventually(|| match cluster[wiped].server().process.log().join("\n") {
+    unhurriedly(|| match cluster[wiped].server().process.log().join("\n") {
         log if log.contains(&missing) => Ok(()),
         log => Err(log),
     });
     cluster[survivor].spawn();
     for node in &cluster.nodes {
-        eventually(|| match await_status(node, 5, "1 of 3 voters answer") {
+        unhurriedly(|| match await_status(node, 5, "1 of 3 voters answer") {
             table if table.matches(" replaced ").count() == 2 => Ok(()),
             table => Err(table),
         });
@@ -115,12 +122,12 @@ fn a_new_leader_keeps_the_leases_and_is_counted() {
     let second = cluster.leader();
     for (name, before) in counters.into_iter().zip(before) {
         let has_risen = || (sum(&cluster, name) > before).then_some(());
-        eventually(|| has_risen().ok_or(format!("{name} is still {before}")));
+        unhurriedly(|| has_risen().ok_or(format!("{name} is still {before}")));
     }
     let dead = row(&cluster[3], &cluster[first]);
     assert!(dead["state"] == "down" && dead["note"] != "", "{dead}");
     let address = cluster[first].peer_address();
-    eventually(|| {
+    unhurriedly(|| {
         let scrape = Scrape::once(
             cluster[second].server(),
             "geminga_coord_is_leader",
@@ -154,7 +161,7 @@ fn a_frozen_leader_is_replaced_and_alone_loses_its_lease() {
     let asked = &cluster[others(frozen)[0]];
     await_status(asked, 0, "The group cannot lose a voter.");
     assert_eq!(row(asked, &cluster[frozen])["state"], "down");
-    eventually(|| match asked.bookies().to_string() {
+    unhurriedly(|| match asked.bookies().to_string() {
         list if list.contains("down") => Ok(()),
         list => Err(list),
     });

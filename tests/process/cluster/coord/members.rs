@@ -8,7 +8,7 @@ use crate::support::{Server, scratch, standalone};
 fn start_spare(cluster: &mut Cluster, roles: &str) -> usize {
     let node = cluster.add(roles);
     node.spawn();
-    eventually(|| node.group());
+    unhurriedly(|| node.group());
     cluster.nodes.len() - 1
 }
 
@@ -33,7 +33,7 @@ fn a_lone_node_grows_to_three_and_loses_its_founder() {
     for node in [1, 2] {
         cluster[node].stop();
         cluster[node].with(&["--roles", ALL_IN_ONE[0]]).spawn();
-        eventually(|| cluster[node].group());
+        unhurriedly(|| cluster[node].group());
         add(&mut cluster, 0, node);
     }
     cluster.await_whole_group(&ALL);

@@ -6,8 +6,8 @@ mod stopping;
 
 use serde_json::Value;
 
-use super::nodes::{ALL_IN_ONE, Cluster, Node};
-use crate::support::{eventually, geminga, publish, read_all};
+use super::nodes::{ALL_IN_ONE, Cluster, Node, unhurriedly};
+use crate::support::{geminga, publish, read_all};
 
 const ALL: [usize; 3] = [0, 1, 2];
 
@@ -32,7 +32,7 @@ fn assert_says(node: &Node, words: &str, code: i32, expected: &str) {
 
 #[track_caller]
 fn await_status(node: &Node, code: i32, expected: &str) -> String {
-    eventually(|| match coord(node, "status") {
+    unhurriedly(|| match coord(node, "status") {
         (actual, text) if actual == code && text.contains(expected) => Ok(text),
         (actual, text) => Err(format!("exit code {actual}\n{text}")),
     })
@@ -83,7 +83,7 @@ fn a_group_forms_in_any_order_and_only_once_all_have_started() {
         let missing = cluster[last].peer_address();
         for node in [first, second] {
             let node = &cluster[node];
-            eventually(|| {
+            unhurriedly(|| {
                 let (log, group) = (node.server().process.log().join("\n"), node.group()?);
                 let waiting = group.to_string().matches(r#""state":"waiting""#).count();
                 let is_told = log.contains(&missing) && waiting == 2;
