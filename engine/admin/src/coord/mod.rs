@@ -5,7 +5,7 @@ mod standing;
 mod tests;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::State;
@@ -16,7 +16,7 @@ use geminga_coord::MetadataError;
 use geminga_coord::served::{self, Client, Report};
 use geminga_shard::Durations;
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use self::standing::Standing;
 use crate::access::{Routes, Who};
@@ -25,6 +25,10 @@ use crate::extract::Name;
 
 /// How long a request waits for its change. Copying the store may outlast any HTTP connection.
 const CHANGE_PATIENCE: Duration = Duration::from_secs(20);
+
+/// A silent leader is replaced after 3 s, and the first round of votes may be split.
+const ELECTION_PATIENCE: Duration = Duration::from_secs(6);
+const SURVEY_PAUSE: Duration = Duration::from_millis(100);
 
 /// The longest name in DNS, a colon and a port.
 const ADDRESS_BYTES_MAX: usize = 253 + 6;
@@ -85,15 +89,19 @@ async fn status(State(client): Group) -> Result<Json<Standing>, ApiError> {
     Ok(Json(Standing::of(&required(client)?.survey().await)))
 }
 
-/// A change would only wait for a leader, so it is refused at once.
+/// Waits out an election. With too few voters for one, a change is refused at once.
 async fn with_quorum(client: &Client) -> Result<Standing, ApiError> {
-    let standing = Standing::of(&client.survey().await);
-    match &standing.trouble {
-        None => Ok(standing),
-        Some(trouble) => Err(ApiError::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("Members cannot change without a quorum. {trouble}"),
-        )),
+    let began = Instant::now();
+    loop {
+        let standing = Standing::of(&client.survey().await);
+        let Some(trouble) = &standing.trouble else {
+            return Ok(standing);
+        };
+        if !standing.could_elect() || began.elapsed() > ELECTION_PATIENCE {
+            let reason = format!("Members cannot change without a quorum. {trouble}");
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+        }
+        sleep(SURVEY_PAUSE).await;
     }
 }
 

@@ -102,6 +102,12 @@ impl Standing {
         }
     }
 
+    /// Whether most voters answer, with or without a leader.
+    pub fn could_elect(&self) -> bool {
+        let (answering, all) = count_voters(&self.members);
+        2 * answering > all
+    }
+
     /// The member that has this id or address, and its address.
     pub fn find(&self, name: &str) -> Result<(MemberId, &str), ApiError> {
         let members = self.members.iter().filter(|row| row.member);
@@ -131,6 +137,13 @@ fn majority(members: &[Member]) -> usize {
     members.iter().filter(|it| it.is_voter).count() / 2 + 1
 }
 
+/// Those that answer, and all.
+fn count_voters(rows: &[Row]) -> (usize, usize) {
+    let voters = rows.iter().filter(|row| row.voter);
+    let answering = voters.clone().filter(|row| row.term.is_some());
+    (answering.count(), voters.count())
+}
+
 fn trouble(rows: &[Row], members: &[Member]) -> String {
     if rows.iter().all(|row| row.term.is_none()) {
         return "No node with the coord role answers.".to_owned();
@@ -140,9 +153,7 @@ fn trouble(rows: &[Row], members: &[Member]) -> String {
                 --metadata answers."
             .to_owned();
     }
-    let voters = || rows.iter().filter(|row| row.voter);
-    let (all, needed) = (voters().count(), majority(members));
-    let answering = voters().filter(|row| row.term.is_some()).count();
+    let ((answering, all), needed) = (count_voters(rows), majority(members));
     let advice = match answering < needed {
         true => "Start the others. If their disks are lost, restore a backup of the metadata.",
         false => "They have no leader yet. If that lasts, check that they can reach each other.",

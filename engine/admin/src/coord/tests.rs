@@ -92,6 +92,10 @@ fn only_a_leader_that_a_majority_follows_is_named() {
     assert_eq!(verdict(&orphans), json!([null, false, false, 0]));
     assert!(orphans["trouble"].as_str().unwrap().contains("no leader"));
 
+    assert!(standing([None, Some(report(2, 4, 1)), Some(report(3, 4, 1))]).could_elect());
+    assert!(!standing([Some(report(1, 4, 1)), Some(empty(8)), None]).could_elect());
+    assert!(!standing([None]).could_elect());
+
     let deposed = shown([report(1, 4, 1), report(2, 5, 3), report(3, 5, 3)].map(Some));
     assert_eq!(verdict(&deposed), json!(["n3:1", true, false, 0]));
     assert_eq!(deposed["term"], 5);

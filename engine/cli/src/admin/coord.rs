@@ -63,7 +63,28 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
             (removed, format!("Removed {id}, at {address}."))
         }
     };
-    Ok(Answer::new(&answer).line(&sentence))
+    // The change is made, whether or not the node can say what the group has become.
+    let advice = node.get(ROUTE).ok().filter(|it| it["hasQuorum"] == true);
+    let advice = advice.iter().flat_map(|it| [margin(it), reminder(it)]);
+    Ok(Answer::new(&answer).lines([sentence].into_iter().chain(advice)))
+}
+
+fn voters(group: &Value) -> impl Iterator<Item = &Value> {
+    items(&group["members"]).filter(|it| it["voter"] == true)
+}
+
+fn margin(group: &Value) -> String {
+    match (group["canLose"].as_u64(), voters(group).count()) {
+        (Some(count @ 1..), all) => format!("The group can lose {count} of its {all} voters."),
+        _ => "The group cannot lose a voter.".to_owned(),
+    }
+}
+
+/// A founder that names only itself would, once emptied, found a second group.
+fn reminder(group: &Value) -> String {
+    let addresses: Vec<_> = voters(group).map(|it| cell(&it["address"])).collect();
+    let url = format!("coord://{}", addresses.join(","));
+    format!("Before its next start, give every node --metadata {url}")
 }
 
 fn status(group: &Value) -> Answer {
@@ -83,11 +104,6 @@ fn status(group: &Value) -> Answer {
         let failure = Trouble::Unavailable.because(cell(&reason.into()));
         return answer.lines(notes).cut_short_by(Some(failure));
     }
-    let voters = members().filter(|it| it["voter"] == true).count();
-    let margin = match group["canLose"].as_u64() {
-        Some(count @ 1..) => format!("The group can lose {count} of its {voters} voters."),
-        _ => "The group cannot lose a voter.".to_owned(),
-    };
-    let leader = cell(&group["leaderAddress"]);
+    let (leader, margin) = (cell(&group["leaderAddress"]), margin(group));
     answer.lines(notes.chain([format!("{leader} leads. {margin}")]))
 }

@@ -40,9 +40,16 @@ fn a_lone_node_grows_to_three_and_loses_its_founder() {
 
     cluster[0].kill();
     cluster[0].wipe("data");
-    traffic.rolls_over();
+    // The command waits for the election.
     let remove = format!("remove {}", cluster[0].peer_address());
-    assert_says(&cluster[1], &remove, 0, "Removed");
+    let left = [1, 2].map(|it| cluster[it].peer_address()).join(",");
+    assert_says(
+        &cluster[1],
+        &remove,
+        0,
+        &format!("--metadata coord://{left}\n"),
+    );
+    traffic.rolls_over();
     cluster.await_whole_group(&[1, 2]);
 
     // Members know each other, although their --metadata names only the founder.
