@@ -9,7 +9,7 @@ use geminga_netproto::link::LinkError;
 use geminga_netproto::peer::Connection;
 use geminga_shard::time;
 use openraft::ServerState;
-use openraft::raft::AppendError;
+use openraft::raft::{AppendError, VoteResponse};
 
 use super::Core;
 use crate::network::{Broken, Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
@@ -62,6 +62,9 @@ impl Core {
                     Response::Conflict(hint.map(|hint| hint.log_ids).unwrap_or_default())
                 }
             },
+            Request::PreVote(bid) | Request::Vote(bid) if self.is_loyal_against(&bid) => {
+                Response::Ballot(VoteResponse::new(self.look(|it| it.vote), None, false))
+            }
             Request::PreVote(bid) => Response::Ballot(raft.pre_vote(bid).await.map_err(text)?),
             Request::Vote(bid) => Response::Ballot(raft.vote(bid).await.map_err(text)?),
             Request::Piece(vote, piece) => self.receive(vote, piece).await?,
@@ -103,6 +106,9 @@ impl Core {
             (Some(_), Some(_)) => {
                 let rival = (group, address.clone(), time::now());
                 self.rival.replace(Some(rival));
+                if matches!(request, Request::Append(_)) {
+                    self.rival_led_at.set(Some(time::now()));
+                }
             }
             (_, None) => {}
         }

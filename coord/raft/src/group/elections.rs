@@ -6,11 +6,11 @@ use std::time::Duration;
 use geminga_coord::served::MemberId;
 use geminga_shard::planted;
 use geminga_shard::time::{self, Instant};
-use openraft::raft::TransferLeaderRequest;
+use openraft::raft::{TransferLeaderRequest, VoteRequest};
 use openraft::{RaftMetrics, ServerState};
 
 use super::Core;
-use super::timing::{GLANCE, SILENCE_MAX};
+use super::timing::{GLANCE, LOYALTY, SILENCE_MAX};
 use crate::types::{Types, Vote};
 
 /// For the other followers to notice the loss too. Until they do, they refuse their votes.
@@ -79,6 +79,16 @@ impl Core {
             pause = round;
             round = SILENCE_MAX.min(round * 3 / 2);
         }
+    }
+
+    /// Once released from a leader, openraft stays so even if that one is heard from again. So its
+    /// rule is kept here too, or one wrong guess would leave the leader open to any bid.
+    pub(super) fn is_loyal_against(&self, bid: &VoteRequest<Types>) -> bool {
+        let (own, heard) = self.look(|metrics| (metrics.vote, heard_at(metrics)));
+        let is_leaders_wish = bid.leadership_transfer_from == Some(own)
+            || bid.vote.leader_id.node_id == own.leader_id.node_id;
+        let has_leader = own.committed && heard.is_some_and(|at| at.elapsed() < LOYALTY);
+        has_leader && !is_leaders_wish && self.lost_leader().is_none()
     }
 
     pub(super) async fn hand_over(&self) {

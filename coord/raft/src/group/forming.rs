@@ -14,6 +14,10 @@ use super::Core;
 use super::timing::HEARTBEAT;
 use crate::network::Standing;
 
+/// For when a founder has lost its disk between its first two calls.
+pub(super) const STILLBORN: &str = "a group has begun to form and has no members yet; if its founder \
+    was emptied meanwhile, it holds nothing, so empty its other nodes too";
+
 /// The founders and their addresses.
 type Founders = BTreeMap<MemberId, String>;
 
@@ -78,17 +82,30 @@ impl Core {
 
     fn count_founders(&self) -> Result<Founders, String> {
         let (mut found, mut missing) = (Vec::new(), Vec::new());
-        let callers = self.lookout.callers();
+        let (callers, mut has_begun) = (self.lookout.callers(), false);
         for (index, address) in self.seeds.iter().chain(&callers).enumerate() {
             match self.lookout.sighting(address).map(|it| it.found) {
                 Some(Ok(Standing {
-                    group: Some(group), ..
-                })) => return Err(self.how_to_join(address, group, !callers.is_empty())),
+                    group: Some(group),
+                    seats,
+                    ..
+                })) => {
+                    if !seats.is_empty() {
+                        return Err(self.how_to_join(address, group, !callers.is_empty()));
+                    }
+                    has_begun = true;
+                }
                 Some(Ok(standing)) if index < self.seeds.len() => found.push((address, standing)),
                 Some(Ok(_)) => {}
                 Some(Err(miss)) => missing.push(format!("{address} ({})", miss.reason)),
                 None => missing.push(address.clone()),
             }
+        }
+        if has_begun {
+            return Err(match missing.is_empty() {
+                true => STILLBORN.to_owned(),
+                false => format!("this node is empty; waiting for {}", missing.join(", ")),
+            });
         }
         let is_majority = 2 * found.len() > self.seeds.len();
         if !(missing.is_empty() || is_majority && planted("a_majority_forms_a_group")) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::future::join;
 use geminga_coord::LeaseId;
 use geminga_coord::served::{Declined, Written};
 use geminga_shard::time;
@@ -17,12 +18,11 @@ const LEASES_MAX: usize = 1024;
 
 impl Core {
     pub(super) async fn renew_lease(&self, id: LeaseId) -> Result<bool, Declined> {
-        // It counts from its arrival, however long the quorum takes.
-        if let Some((lease, _)) = self.storage.lease(id)
-            && let Some(terms) = &mut *self.terms.borrow_mut()
-        {
-            terms.renew(lease, time::now());
-        }
+        // It counts from its arrival, however long the quorum or the disk takes.
+        let _waiting = self.storage.lease(id).and_then(|(lease, _)| {
+            let mut terms = self.terms.borrow_mut();
+            Some(terms.as_mut()?.await_renewal(lease, time::now()))
+        });
         let reign = self.confirm_lead().await?;
         let Some((lease, _)) = self.storage.lease(id) else {
             return Ok(false);
@@ -39,32 +39,48 @@ impl Core {
         }
     }
 
+    /// The clock is kept apart from the writes, or waiting for a slow disk would pass for an outage.
     pub(super) async fn keep_leases(&self) {
-        loop {
-            if self.look(|metrics| metrics.state != ServerState::Leader) {
-                self.news.next(GLANCE).await;
-                continue;
+        let observing = async {
+            loop {
+                self.tick_as_leader().await;
+                self.observe_leases();
             }
-            if self.leases_need_work() {
-                // What fails is due again, or the next leader's.
-                let _ = self.settle_leases().await;
+        };
+        let settling = async {
+            loop {
+                self.tick_as_leader().await;
+                if self.leases_need_work() {
+                    // What fails is due again, or the next leader's.
+                    let _ = self.settle_leases().await;
+                }
             }
-            time::sleep(HEARTBEAT).await;
+        };
+        join(observing, settling).await;
+    }
+
+    async fn tick_as_leader(&self) {
+        time::sleep(HEARTBEAT).await;
+        while self.look(|metrics| metrics.state != ServerState::Leader) {
+            self.news.next(GLANCE).await;
         }
     }
 
     /// A leader without a quorum answers no renewal, so that time is not observed, and is excused.
-    fn leases_need_work(&self) -> bool {
+    fn observe_leases(&self) {
         let (reign, confirmed_at) = self.look(|it| (it.current_term, self.confirmed_at(it)));
-        let mut terms = self.terms.borrow_mut();
-        let Some(terms) = terms.as_mut().filter(|terms| terms.reign == reign) else {
-            return true;
-        };
-        if confirmed_at.elapsed() > 4 * HEARTBEAT {
-            return false;
+        if let Some(terms) = &mut *self.terms.borrow_mut()
+            && terms.reign == reign
+            && confirmed_at.elapsed() <= 4 * HEARTBEAT
+        {
+            terms.observe(&self.storage.leases(), time::now());
         }
-        terms.observe(&self.storage.leases(), time::now());
-        terms.has_work(time::now())
+    }
+
+    fn leases_need_work(&self) -> bool {
+        let (reign, terms) = (self.look(|it| it.current_term), self.terms.borrow());
+        let terms = terms.as_ref().filter(|terms| terms.reign == reign);
+        terms.is_none_or(|terms| terms.has_work(time::now()))
     }
 
     async fn settle_leases(&self) -> Result<(), Declined> {

@@ -10,8 +10,8 @@ use geminga_shard::time;
 use openraft::BasicNode;
 use openraft::type_config::alias::StoredMembershipOf;
 
-use super::steward::Step;
-use super::timing::HEARTBEAT;
+use super::steward::{Step, has_caught_up};
+use super::timing::{GLANCE, HEARTBEAT};
 use super::{Core, MEMBERS_MAX};
 use crate::network::{Broken, Link, Standing};
 use crate::types::Types;
@@ -118,7 +118,7 @@ impl Core {
         }
     }
 
-    /// Refuses to leave the group to `voters` unless most of them answer now. It could not be undone.
+    /// Refuses to leave the group to `voters` unless most of them are fit now. It could not be undone.
     async fn check_quorum(
         &self,
         members: &Members,
@@ -128,23 +128,40 @@ impl Core {
             let reason = "that is the only member that votes; add another first";
             return Err(Declined::Refused(reason.to_owned()));
         }
+        let began = time::now();
+        loop {
+            let unfit = self.unfit(members, voters).await;
+            if 2 * unfit.len() < voters.len() {
+                return Ok(());
+            }
+            // Just after an election or another change, a sound member may be a moment behind.
+            if began.elapsed() > GLANCE {
+                return Err(Declined::Refused(format!(
+                    "the {} members left would have no quorum, since {} is down or does not keep \
+                     up; mend that or remove it first",
+                    voters.len(),
+                    unfit.join(" and ")
+                )));
+            }
+            time::sleep(HEARTBEAT).await;
+            self.confirm_lead().await?;
+        }
+    }
+
+    /// The addresses of the other `voters` that could not confirm an entry now.
+    async fn unfit(&self, members: &Members, voters: &BTreeSet<MemberId>) -> Vec<String> {
         let others = members.nodes();
         let others = others.filter(|(id, _)| voters.contains(id) && **id != self.id());
-        let absent = join_all(others.map(|(&id, node)| async move {
+        let unfit = join_all(others.map(|(&id, node)| async move {
             let address = self.lookout.locate(id, &node.addr);
-            let answers = self.ask_now(&address).await.is_ok_and(|it| it.member == id);
-            (!answers).then_some(address)
+            let standing = self.ask_now(&address).await;
+            let stays = standing.is_ok_and(|it| it.member == id && !it.is_retiring);
+            let keeps_up = self.look(|metrics| {
+                has_caught_up(metrics, id) && !self.caller.receipts.is_denied(id, metrics.vote)
+            });
+            (!stays || !keeps_up).then_some(address)
         }));
-        let absent: Vec<_> = absent.await.into_iter().flatten().collect();
-        if 2 * absent.len() < voters.len() {
-            return Ok(());
-        }
-        Err(Declined::Refused(format!(
-            "the {} members left would have no quorum, since {} is down; bring that back or \
-             remove it first",
-            voters.len(),
-            absent.join(" and ")
-        )))
+        unfit.await.into_iter().flatten().collect()
     }
 
     async fn ask_now(&self, address: &str) -> Result<Standing, Broken> {

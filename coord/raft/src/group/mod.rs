@@ -82,6 +82,8 @@ struct Core {
     reached_at: Cell<Instant>,
     /// Another group that expects a member here, who said so, and when.
     rival: RefCell<Option<(GroupId, String, Instant)>>,
+    /// When such a group's leader last called, which shows that the group is at work.
+    rival_led_at: Cell<Option<Instant>>,
     /// When this member last heard from a leader, and when it last began to lead.
     followed_at: Cell<Option<Instant>>,
     elected_at: Cell<Instant>,
@@ -217,6 +219,7 @@ impl Core {
             founders: RefCell::default(),
             reached_at: Cell::new(now),
             rival: RefCell::new(None),
+            rival_led_at: Cell::new(None),
             followed_at: Cell::new(None),
             elected_at: Cell::new(now),
             terms: RefCell::new(None),

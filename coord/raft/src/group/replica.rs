@@ -11,6 +11,7 @@ use openraft::errors::RaftError;
 use openraft::{ReadPolicy, ServerState};
 
 use super::Core;
+use super::timing::RIVAL_MEMORY;
 use crate::types::{Command, Types};
 
 impl Core {
@@ -36,8 +37,16 @@ impl Core {
         Ok(written.data)
     }
 
-    /// A lone founder leads a moment before its group has an id.
     fn check_group(&self) -> Result<(), Declined> {
+        // Most likely it was emptied, and founded a group while its own was out of reach.
+        let has_rival = self
+            .rival_led_at
+            .get()
+            .is_some_and(|at| at.elapsed() < RIVAL_MEMORY);
+        if has_rival && self.look(|metrics| self.is_sole_voter(metrics)) {
+            return Err(Declined::Unavailable(self.describe().note));
+        }
+        // A lone founder leads a moment before its group has an id.
         self.caller.group().map(drop).ok_or(Declined::NotLeader)
     }
 }

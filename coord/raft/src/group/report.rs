@@ -11,7 +11,8 @@ use openraft::{RaftMetrics, ServerState};
 
 use super::Core;
 use super::elections::heard_at;
-use super::timing::{GLANCE, SILENCE_MAX};
+use super::forming::STILLBORN;
+use super::timing::{GLANCE, RIVAL_MEMORY, SILENCE_MAX};
 use crate::types::Types;
 
 /// A note is logged when it has stood for a while, and then again now and then.
@@ -245,11 +246,12 @@ impl Core {
 
     fn note(&self, report: &Report) -> String {
         if let Some((rival, address, at)) = &*self.rival.borrow()
-            && at.elapsed() < NOTE_EVERY
+            && at.elapsed() < RIVAL_MEMORY
         {
             return format!(
                 "{address} is in another group, {rival}, which has a member at this node's address; \
-                 to replace that member, empty this node and name {address} in its --metadata"
+                 either remove that member there, or empty this node, which loses what was \
+                 published through it, and name {address} in its --metadata"
             );
         }
         if self.is_stalled() {
@@ -289,10 +291,24 @@ impl Core {
         });
         let absent = Vec::from_iter(absent).join(", ");
         match (report.leader, absent.is_empty()) {
+            (None, _) if report.members.is_empty() => STILLBORN.to_owned(),
             (None, true) => "there is no leader".to_owned(),
             (None, false) => format!("there is no leader, which takes most members: {absent}"),
-            (Some(leader), _) if leader == report.id => absent,
-            (Some(_), _) => String::new(),
+            (Some(leader), false) if leader == report.id => absent,
+            _ if self.names_only_itself(report) => {
+                "--metadata names this node alone, so if it were emptied it could found a second \
+                 group; name every member there"
+                    .to_owned()
+            }
+            _ => String::new(),
         }
+    }
+
+    fn names_only_itself(&self, report: &Report) -> bool {
+        let own = report.members.iter().find(|member| member.id == report.id);
+        let is_own = |seed: &String| {
+            *seed == self.caller.address || own.is_some_and(|own| own.address == *seed)
+        };
+        report.members.len() > 1 && self.seeds.iter().all(is_own)
     }
 }

@@ -134,13 +134,13 @@ impl Core {
     }
 }
 
-fn has_caught_up(metrics: &RaftMetrics<Types>, learner: MemberId) -> bool {
+pub(super) fn has_caught_up(metrics: &RaftMetrics<Types>, member: MemberId) -> bool {
     let replication = metrics.replication.as_ref();
-    let Some(matched) = replication.and_then(|all| *all.get(&learner)?) else {
+    let Some(matched) = replication.and_then(|all| *all.get(&member)?) else {
         return false;
     };
     let lag = metrics.last_log_index.unwrap_or(0);
     let lag = lag.saturating_sub(matched.index);
     let knows_its_place = Some(matched) >= *metrics.membership_config.log_id();
-    lag <= LAG_MAX && knows_its_place && is_in_touch(metrics, learner)
+    lag <= LAG_MAX && knows_its_place && is_in_touch(metrics, member)
 }

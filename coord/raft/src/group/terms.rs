@@ -6,6 +6,7 @@
 //! renewal that cancels it.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use geminga_coord::{Lease, LeaseId};
@@ -35,6 +36,8 @@ struct Term {
     cancelled: u64,
     /// Its end has been proposed, and may be committed whatever this leader hears later.
     is_ending: bool,
+    /// Each renewal that waits for its answer holds a clone.
+    waiting: Rc<()>,
 }
 
 /// What must be committed before a renewal is answered.
@@ -113,6 +116,13 @@ impl Terms {
         }
     }
 
+    /// The lease does not run out while the result is held: its holder cannot renew again before it
+    /// has been answered.
+    pub(super) fn await_renewal(&mut self, lease: Lease, now: Instant) -> Rc<()> {
+        self.renew(lease, now);
+        self.terms[&lease.id].waiting.clone()
+    }
+
     pub(super) fn cancelled(&mut self, id: LeaseId, notes: u64) {
         if let Some(term) = self.terms.get_mut(&id) {
             term.cancelled = term.cancelled.max(notes);
@@ -120,14 +130,14 @@ impl Terms {
     }
 
     pub(super) fn has_work(&self, now: Instant) -> bool {
-        let is_due = |term: &Term| term.end.min(term.note_at) <= now || term.is_ending;
+        let is_due = |term: &Term| term.is_overdue(now) || term.note_at <= now;
         self.terms.values().any(is_due)
     }
 
     /// The leases whose end is to be proposed. No renewal saves them from here on.
     pub(super) fn take_overdue(&mut self, now: Instant, most: usize) -> Vec<LeaseId> {
         let terms = self.terms.iter_mut();
-        let overdue = terms.filter(|(_, term)| term.end <= now || term.is_ending);
+        let overdue = terms.filter(|(_, term)| term.is_overdue(now));
         let overdue = overdue.take(most).map(|(&id, term)| {
             term.is_ending = true;
             id
@@ -160,12 +170,20 @@ impl Term {
             notes: 0,
             cancelled: 0,
             is_ending: false,
+            waiting: Rc::new(()),
         }
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        self.is_ending || (self.end <= now && Rc::strong_count(&self.waiting) == 1)
     }
 
     /// Nobody could renew during `outage`, so it counts against nobody.
     fn excused(self, outage: Duration, now: Instant) -> Term {
         let left = (self.end + outage - now).min(self.ttl);
+        if left.is_zero() {
+            return self;
+        }
         // Short stalls may come again and again, and must not add up to a longer life.
         let left = match outage > LONG_OUTAGE {
             true => left + LONG_GRACE,

@@ -11,7 +11,7 @@ pub(super) const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// For this long after it has heard from its leader, a follower votes for nobody else. It is also
 /// the longest that it then waits before it stands itself.
-const LOYALTY: Duration = Duration::from_millis(1500);
+pub(super) const LOYALTY: Duration = Duration::from_millis(1500);
 const ELECTION_WAIT_MIN: Duration = Duration::from_secs(1);
 
 /// After this much silence a follower may stand, and a leader has to expect that.
@@ -19,6 +19,9 @@ pub(super) const SILENCE_MAX: Duration = LOYALTY.saturating_add(ELECTION_WAIT_MI
 
 /// How often a task looks around when there is no news.
 pub(super) const GLANCE: Duration = Duration::from_millis(500);
+
+/// How long a call from another group is remembered. Its leader dials again sooner.
+pub(super) const RIVAL_MEMORY: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {

@@ -163,6 +163,12 @@ fn only_the_member_that_a_request_names_answers_it() {
         a.start([a, b]).await;
         assert!(bid(5, old).await.unwrap_err().contains("this is member"));
         assert_eq!(a.report().group, None);
+
+        // A founder that called once and was emptied.
+        assert_eq!(bid(5, a.id()).await, Ok(true));
+        b.start([a, b]).await;
+        time::sleep(SECOND).await;
+        assert_waits(b, "empty its other nodes too");
     });
 }
 

@@ -135,6 +135,23 @@ fn a_group_that_stops_as_a_whole_keeps_a_leader_to_the_end() {
 }
 
 #[test]
+fn a_follower_that_wrongly_gave_its_leader_up_is_loyal_again_when_it_hears_from_it() {
+    simulate(async || {
+        let nodes = &three().await;
+        let (first, before) = (leader(nodes).await, elections(nodes));
+        let [mistaken, cut_off] = others(nodes, first);
+        let (group, leader) = (mistaken.group(), first.id());
+        let vote = group.0.look(|metrics| metrics.vote);
+        let release = openraft::raft::TransferLeaderRequest::new(vote, leader, None);
+        let releasing = async move { group.0.raft.handle_transfer_leader(release).await };
+        mistaken.process().spawn(releasing).await.unwrap().unwrap();
+        cut_off.host.partition(first.host);
+        time::sleep(6 * SECOND).await;
+        assert_eq!(elections(nodes), before);
+    });
+}
+
+#[test]
 fn reads_share_their_rounds() {
     simulate(async || {
         let nodes = &three().await;

@@ -106,6 +106,33 @@ fn a_deposed_leader_ends_no_lease_that_was_renewed_since() {
 }
 
 #[test]
+fn a_slow_disk_keeps_no_dead_lease_and_ends_no_living_one() {
+    simulate(async || {
+        let a = &Node::new("a");
+        a.start([a]).await;
+        let living = grant(leader([a]).await, 1, SECOND).await;
+        let dead = grant(a, 2, TTL).await;
+        for _ in 0..6 {
+            // The state machine stands still, with a write behind it that every read waits for.
+            let group = a.group();
+            let stall = async move {
+                let raft = &group.0.raft;
+                raft.external_state_machine_request(|_| time::sleep(3 * SECOND / 2).boxed_local())
+                    .await
+            };
+            a.process().spawn(stall).await.unwrap();
+            let renewing = async {
+                time::sleep(SECOND / 20).await;
+                renew(a, living).await
+            };
+            let ((), is_alive) = futures::future::join(a.put("/key", "value"), renewing).await;
+            assert!(is_alive);
+        }
+        assert_eq!(spent(a, dead), None);
+    });
+}
+
+#[test]
 fn a_lease_whose_end_was_proposed_is_past_renewing() {
     let (id, start) = (LeaseId(1), time::now());
     let lease = Lease { id, ttl: TTL };

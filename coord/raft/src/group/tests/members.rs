@@ -32,6 +32,7 @@ fn a_lone_member_grows_to_three_and_leaves() {
         }
         a.add(c).await.unwrap();
         whole(nodes).await;
+        assert!(a.report().note.contains("names this node alone"));
 
         let founder = a.id();
         assert_eq!(a.remove(founder).await, Err(Declined::NotLeader));
@@ -178,6 +179,12 @@ fn a_node_of_another_group_replaces_no_member_and_both_sides_say_so() {
         time::sleep(2 * SECOND).await;
         let members = first.report().members;
         assert!(members.len() == 3 && members.iter().any(|it| it.id == old));
+
+        // The lone one serves nobody for as long as the other group counts on its address.
+        assert!(matches!(a.get("/").await, Err(Declined::Unavailable(_))));
+        first.remove(old).await.unwrap();
+        time::sleep(super::super::timing::RIVAL_MEMORY + SECOND).await;
+        assert_eq!(a.get("/").await, Ok(None));
     });
 }
 
@@ -186,7 +193,7 @@ fn a_copy_of_a_members_directory_is_not_added_and_an_old_one_is_reported() {
     simulate(async || {
         let (nodes, d) = (&three().await, &Node::new("d"));
         let first = leader(nodes).await;
-        let [original, _] = others(nodes, first);
+        let [original, sound] = others(nodes, first);
         let id = original.id();
         d.pose_as(id).await;
         d.start(nodes).await;
@@ -205,6 +212,7 @@ fn a_copy_of_a_members_directory_is_not_added_and_an_old_one_is_reported() {
                 .then_some(())
         };
         eventually(&[first], says).await;
+        assert_refused(first.remove(sound.id()).await, &original.address());
         original.wipe();
         original.start(nodes).await;
         assert_eq!(whole(nodes).await.report().note, "");
