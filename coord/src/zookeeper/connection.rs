@@ -74,7 +74,7 @@ pub(super) struct Connection {
     client: Client,
     address: String,
     acls: Acls<'static>,
-    /// Fired by the first failure. The next request then looks for a server again.
+    /// Fired by the first failure. Then the search for a server begins again.
     pub(super) given_up: Stop,
 }
 

@@ -92,6 +92,7 @@ impl ZooKeeper {
         let servers = Arc::new(Servers::new(addresses, path, config)?);
         let thread = ClientThread::start("zookeeper")?;
         let runtime = thread.runtime();
+        runtime.spawn(servers.clone().stay_connected());
         runtime.spawn(upkeep::end_silent_leases(servers.clone()));
         runtime.spawn(upkeep::tidy(servers.clone()));
         let metadata = Metadata::new(Arc::new(Client {

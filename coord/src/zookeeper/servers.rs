@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::access::DEFAULT_PATH;
@@ -18,17 +17,18 @@ use crate::MetadataError;
 use crate::metadata::{FAILURE_PAUSE, REMOTE_TIME_OUT};
 use crate::shared::Shared;
 
-/// For one server to make a session and show the store. A frozen one holds up the next round of
-/// greetings for this long, which must stay well within the grace that leases get.
+/// For one server to make a session and show the store.
 const GREETING_TIME_OUT: Duration = Duration::from_secs(3);
+
+/// Before greeting a server that only an operator can make fit. Each greeting costs it two writes.
+const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
 pub(super) struct Servers {
     addresses: Vec<String>,
     path: String,
     config: Config,
-    choice: Mutex<Option<Arc<Keyspace>>>,
-    /// Why the last search found nobody.
-    complaints: Shared<String>,
+    /// Or what the servers have against it. Only [`MetadataError::Unavailable`] is worth a wait.
+    choice: Shared<Result<Arc<Keyspace>>>,
 }
 
 impl Servers {
@@ -48,68 +48,86 @@ impl Servers {
         config.validate().map_err(StartError::Config)?;
         config.credentials()?;
         Ok(Self {
-            complaints: Shared::new(blame(&addresses.join(","), SILENT)),
+            choice: Shared::new(Err(nobody_yet(&addresses))),
             addresses,
             path: if path.is_empty() { DEFAULT_PATH } else { path }.to_owned(),
             config: config.clone(),
-            choice: Mutex::new(None),
         })
     }
 
     pub(super) async fn keyspace(&self) -> Result<Arc<Keyspace>> {
-        let nobody = |_| {
-            Err(MetadataError::Unavailable(
-                self.complaints.read(Clone::clone),
-            ))
+        let settled = |choice: &Result<Arc<Keyspace>>| match choice {
+            Ok(space) if space.zk.given_up.is_stopped() => None,
+            Err(MetadataError::Unavailable(_)) => None,
+            other => Some(other.clone()),
         };
-        let chosen = timeout(REMOTE_TIME_OUT, self.choose()).await;
-        chosen.unwrap_or_else(nobody)
+        let chosen = timeout(REMOTE_TIME_OUT, self.choice.wait_for(settled)).await;
+        chosen.unwrap_or_else(|_| self.choice.read(Clone::clone))
     }
 
-    /// Greets all servers at once, since a frozen one would use up the time, and takes the first
-    /// that is fit.
-    async fn choose(&self) -> Result<Arc<Keyspace>> {
-        let mut choice = self.choice.lock().await;
-        let known = match &*choice {
-            Some(space) if !space.zk.given_up.is_stopped() => return Ok(space.clone()),
-            other => other.as_ref().map(|space| space.index.top),
-        };
+    /// A task of its own, so that no caller's time-out cuts a greeting short.
+    pub(super) async fn stay_connected(self: Arc<Self>) {
+        let mut known = None;
         loop {
-            let mut greetings = FuturesUnordered::new();
-            for address in &self.addresses {
-                greetings.push(self.greet(address, known));
-            }
-            let (mut reasons, mut hope) = (Vec::new(), false);
-            while let Some(greeting) = greetings.next().await {
-                match greeting {
-                    Ok(space) => return Ok(choice.insert(Arc::new(space)).clone()),
-                    Err((reason, may_pass)) => {
-                        reasons.push(reason);
-                        hope |= may_pass;
-                    }
-                }
-            }
-            let reasons = reasons.join("; ");
-            if !hope {
-                return Err(MetadataError::Failed(reasons));
-            }
-            self.complaints.update(|complaints| *complaints = reasons);
-            sleep(FAILURE_PAUSE).await;
+            let space = Arc::new(self.choose(known).await);
+            known = Some(space.index.top);
+            let given_up = space.zk.given_up.wait();
+            self.choice.update(|choice| *choice = Ok(space));
+            given_up.await;
+            let nobody = Err(nobody_yet(&self.addresses));
+            self.choice.update(|choice| *choice = nobody);
         }
     }
 
-    /// A failure comes with whether asking again may help.
-    async fn greet(&self, address: &str, known: Option<Id>) -> Result<Keyspace, (String, bool)> {
-        let opening = opening::open(address, &self.path, &self.config, known);
-        let (reason, may_pass) = match timeout(GREETING_TIME_OUT, opening).await {
-            Ok(Ok((connection, top))) => return Ok(Keyspace::new(connection, top)),
-            Ok(Err(Unfit::ForNow(reason))) => (reason, true),
-            Ok(Err(Unfit::Denied(reason))) => (reason, known.is_some()),
-            Ok(Err(Unfit::ForGood(reason))) => (reason, false),
-            Err(_) => (SILENT.to_owned(), true),
-        };
-        Err((blame(address, &reason), may_pass))
+    /// Greets each server again and again, so that a frozen one holds up no other, and takes the
+    /// first that is fit.
+    async fn choose(&self, known: Option<Id>) -> Keyspace {
+        let mut greetings = FuturesUnordered::new();
+        let mut reasons = Vec::new();
+        for (server, address) in self.addresses.iter().enumerate() {
+            greetings.push(self.greet(server, known, Duration::ZERO));
+            reasons.push(blame(address, SILENT));
+        }
+        let mut is_final = vec![false; reasons.len()];
+        loop {
+            let (server, greeting) = greetings.next().await.expect("each is renewed");
+            let reason;
+            (reason, is_final[server]) = match greeting {
+                Ok(space) => return space,
+                Err(Unfit::ForNow(reason)) => (reason, false),
+                Err(Unfit::Denied(reason)) => (reason, known.is_none()),
+                Err(Unfit::ForGood(reason)) => (reason, true),
+            };
+            reasons[server] = blame(&self.addresses[server], &reason);
+            let error = match is_final.contains(&false) {
+                true => MetadataError::Unavailable(reasons.join("; ")),
+                false => MetadataError::Failed(reasons.join("; ")),
+            };
+            self.choice.update(|choice| *choice = Err(error));
+            let pause = match is_final[server] {
+                true => REFUSAL_PAUSE,
+                false => FAILURE_PAUSE,
+            };
+            greetings.push(self.greet(server, known, pause));
+        }
     }
+
+    async fn greet(
+        &self,
+        server: usize,
+        known: Option<Id>,
+        after: Duration,
+    ) -> (usize, Result<Keyspace, Unfit>) {
+        sleep(after).await;
+        let opening = opening::open(&self.addresses[server], &self.path, &self.config, known);
+        let opened = timeout(GREETING_TIME_OUT, opening).await;
+        let opened = opened.unwrap_or_else(|_| Err(Unfit::ForNow(SILENT.to_owned())));
+        (server, opened.map(|(zk, top)| Keyspace::new(zk, top)))
+    }
+}
+
+fn nobody_yet(addresses: &[String]) -> MetadataError {
+    MetadataError::Unavailable(blame(&addresses.join(","), SILENT))
 }
 
 /// The client would read a comma as a list, a slash as a path, and assume a port.

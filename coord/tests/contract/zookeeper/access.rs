@@ -1,10 +1,11 @@
 //! Whose nodes a client uses, and who else may.
 
 use std::fs;
+use std::time::Duration;
 
 use geminga_coord::zookeeper::{Config, ZooKeeper};
 use geminga_coord::{MetadataError, Txn, record};
-use geminga_shard::block_on;
+use geminga_shard::{block_on, time};
 use zookeeper_client::{Acls, CreateMode, Error};
 
 use super::{Ensemble, answers, connect};
@@ -59,6 +60,8 @@ fn only_a_store_of_our_own_is_used() {
         for is_laid_out_anew in [false, true] {
             if is_laid_out_anew {
                 connect(&ensemble.clients).await;
+                // A refusal stands until the next greeting.
+                time::sleep(Duration::from_secs(3)).await;
             }
             answers(&store).await;
             let Err(MetadataError::Failed(reason)) = store.get("/a").await else {

@@ -106,11 +106,11 @@ impl Ensemble {
         (0..self.clients.len()).find(leads).expect("one leads")
     }
 
-    pub fn freeze(&mut self, server: usize) {
+    pub fn freeze(&self, server: usize) {
         kill_process(Pid::from_child(&self.processes[server]), Signal::STOP).unwrap();
     }
 
-    pub fn thaw(&mut self, server: usize) {
+    pub fn thaw(&self, server: usize) {
         kill_process(Pid::from_child(&self.processes[server]), Signal::CONT).unwrap();
     }
 
@@ -127,11 +127,15 @@ impl Ensemble {
         self.processes[server] = self.spawn(server);
     }
 
-    /// Blocks the calling thread, which holds up no client of ours.
     pub fn raw<T>(&self, work: impl AsyncFnOnce(Client) -> T) -> T {
+        self.raw_at(0, work)
+    }
+
+    /// Blocks the calling thread, which holds up no client of ours.
+    pub fn raw_at<T>(&self, server: usize, work: impl AsyncFnOnce(Client) -> T) -> T {
         let runtime = tokio::runtime::Builder::new_current_thread().build();
         let connector = Client::connector().with_session_timeout(PATIENCE);
-        let session = async { work(connector.connect(&self.clients[0]).await.unwrap()).await };
+        let session = async { work(connector.connect(&self.clients[server]).await.unwrap()).await };
         runtime.unwrap().block_on(session)
     }
 

@@ -59,7 +59,7 @@ fn a_session_outlives_a_frozen_and_then_a_killed_leader() {
 #[ignore = "needs ZooKeeper: run tests/zookeeper"]
 fn a_leader_without_a_quorum_proves_nothing_and_its_time_counts_against_no_lease() {
     // For all of the test it believes that it leads, and answers plain reads and `sync`.
-    let mut ensemble = Ensemble::start(3, 200);
+    let ensemble = Ensemble::start(3, 200);
     let run = async {
         let leader = ensemble.leader();
         let (_client, store) = connect(&ensemble.clients[leader..=leader]).await;
@@ -68,7 +68,11 @@ fn a_leader_without_a_quorum_proves_nothing_and_its_time_counts_against_no_lease
         let mut watch = store.watch("/").await.unwrap();
 
         let followers = [(leader + 1) % 3, (leader + 2) % 3];
-        followers.iter().for_each(|&server| ensemble.freeze(server));
+        ensemble.raw_at(leader, async |zk| {
+            followers.iter().for_each(|&server| ensemble.freeze(server));
+            zk.sync("/").await.unwrap();
+            zk.get_data("/geminga/layout").await.unwrap();
+        });
         let (read, listed, checked) = futures::join!(
             store.get("/a"),
             store.list_all("/"),
