@@ -12,11 +12,11 @@ from support import Failure, run, say
 # Of each process. One client only reads, and the others read and commit in each round.
 CLIENTS = 3
 ROUNDS_A_SECOND = 10
-# Of its rounds, each process must have had an answer to this share, however it was cut off.
-ANSWERED_SHARE_MIN = 0.1
-# A history must have each of these at least once in so many rounds.
+# However it was cut off, each process must have had a commit answered in this share of the seconds.
+SERVED_SHARE_MIN = 0.25
+# A history must have each of these at least once in so many seconds.
 KINDS = ["read", "applied", "rejected", "deletion", "two keys"]
-ROUNDS_PER_KIND_MAX = 1000
+SECONDS_PER_KIND_MAX = 20
 
 
 def kinds_of(operation: dict) -> list[str]:
@@ -75,14 +75,18 @@ class Contenders(Fleet):
         histories = [self._history(it) for it in (*(each.name for each in self.servers), "last")]
         say(run(os.environ["CHECKER_BINARY"], f"-pictures={self._directory}", *histories).strip())
 
-        rounds, total = (self._ended - self._began) * ROUNDS_A_SECOND, Counter[str]()
+        seconds, total, shares = self._ended - self._began, Counter[str](), []
         for server in self.servers:
+            served = set()
             with open(self._history(server.name)) as lines:
-                counts = Counter(kind for line in lines for kind in kinds_of(json.loads(line)))
-            answered = counts["applied"] + counts["rejected"]
-            if answered < ANSWERED_SHARE_MIN * rounds * (CLIENTS - 1):
-                raise Failure(f"only {answered} commits of {server.name} had an answer")
-            total += counts
+                for operation in map(json.loads, lines):
+                    total.update(kinds_of(operation))
+                    if operation.get("outcome") in ("applied", "rejected"):
+                        served.add(operation["ended_ns"] // 10**9)
+            shares.append(min(1, len(served) / seconds))
+        say(f"each contender had commits answered in at least {min(shares):.0%} of the seconds")
+        if min(shares) < SERVED_SHARE_MIN:
+            raise Failure("that is too little for the keys' history to mean much")
         say("of the keys: " + ", ".join(f"{total[kind]} {kind}" for kind in (*KINDS, "unknown")))
-        if rare := [kind for kind in KINDS if total[kind] * ROUNDS_PER_KIND_MAX < rounds]:
+        if rare := [kind for kind in KINDS if total[kind] * SECONDS_PER_KIND_MAX < seconds]:
             raise Failure(f"the keys' history has too little of: {', '.join(rare)}")

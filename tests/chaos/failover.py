@@ -57,11 +57,17 @@ class Trials:
         self._workload = workload
         self._chance = random.Random(options.seed)
 
-    def run(self, way: str, leads: bool) -> None:
-        cluster, workload = self._cluster, self._workload
-        leader = cluster.await_leader()
-        others = [node for node in cluster.having("broker") if node is not leader]
-        victim = leader if leads else min(others, key=self.killed.__getitem__)
+    def leader(self) -> Server:
+        return self._cluster.await_leader()
+
+    def follower(self) -> Server:
+        leader = self.leader()
+        others = [node for node in self._cluster.having("broker") if node is not leader]
+        return min(others, key=self.killed.__getitem__)
+
+    def run(self, way: str, victim: Server) -> None:
+        cluster, workload, leader = self._cluster, self._workload, self.leader()
+        leads = victim is leader
         share_out(cluster, workload, victim)
         # At any point between two heartbeats, and in the renewal of its lease.
         cluster.watch(self._chance.uniform(1, 2))
@@ -110,11 +116,14 @@ def failover(options: Options) -> None:
         workload.start(RATE, range(100, 101))
         rivals.start()
         trials, deadline = Trials(cluster, workload, options), time.monotonic() + options.seconds
-        parts = [True, False] if options.store == "coord" else [False]
+        parts = [trials.leader, trials.follower] if options.store == "coord" else [trials.follower]
+        while time.monotonic() < deadline:
+            for way, choose in itertools.product(WAYS, parts):
+                trials.run(way, choose())
         nodes = cluster.having("broker")
-        while time.monotonic() < deadline or not all(trials.killed[node] for node in nodes):
-            for way, leads in itertools.product(WAYS, parts):
-                trials.run(way, leads)
+        for node in nodes:
+            if not trials.killed[node]:
+                trials.run("kill -9", node)
         rivals.stop()
         workload.verify()
         rivals.verify()

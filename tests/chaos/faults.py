@@ -90,13 +90,16 @@ class Nemesis:
             self._wait(time.monotonic() + chance.uniform(*self._plan.gap_seconds))
             if not deck and not self._owed():
                 self._wait(min(deadline, time.monotonic() + CALM_SECONDS))
+            # Only its end tells whether a partition has dropped anything.
             if time.monotonic() >= deadline and not self._owed():
                 self._outlast_all()
         self._outlast_all()
 
     def _owed(self) -> list[Kind]:
         tried = {*self.fired, *(fault.kind for fault in self._active)}
-        return [kind for kind in self._plan.kinds if kind not in tried]
+        owed = [kind for kind in self._plan.kinds if kind not in tried]
+        # Brief faults may all leave the leader in place.
+        return owed or [("kill", "leader")] * (len(self.leaders) < 2)
 
     def _outlast_all(self) -> None:
         self._wait(max((fault.ends for fault in self._active), default=0))
@@ -231,8 +234,6 @@ def faults(options: Options) -> None:
 
     say("fired: " + ", ".join(f"{nemesis.fired[kind]} {' '.join(kind)}" for kind in plan.kinds))
     say(f"the store was seen to change its leader {len(nemesis.leaders) - 1} times")
-    if len(nemesis.leaders) < 2:
-        raise Failure("no fault moved the store's leader")
     during = [send for send in workload.acknowledged() if began < send.began and send.ended < ended]
     share = len(during) / (RATE * (ended - began))
     say(
