@@ -95,6 +95,10 @@ impl Ledgers {
         self.0.aftermath.borrow().suspends_deletion()
     }
 
+    pub(crate) fn is_restored(&self) -> bool {
+        self.0.aftermath.borrow().is_restored
+    }
+
     pub fn floor(&self) -> Floor {
         self.0.aftermath.borrow().floor
     }

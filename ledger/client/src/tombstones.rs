@@ -12,7 +12,9 @@ use flatbuffers::FlatBufferBuilder;
 use futures::TryStreamExt;
 use futures::future::join_all;
 use geminga_bookie::{BookieId, LedgerId};
-use geminga_coord::{MetadataError, RecordError, TXN_OPERATIONS_MAX, Txn, Versioned, record};
+use geminga_coord::{
+    Metadata, MetadataError, RecordError, TXN_OPERATIONS_MAX, Txn, Versioned, record,
+};
 use geminga_shard::sync::Notify;
 use geminga_shard::time::timeout;
 
@@ -40,7 +42,7 @@ impl Signals {
     }
 }
 
-pub(crate) fn key(ledger: LedgerId) -> String {
+fn key(ledger: LedgerId) -> String {
     format!("{PREFIX}{:016x}", ledger.0)
 }
 
@@ -55,6 +57,17 @@ pub(crate) fn put(ledger: LedgerId, bookies: BTreeSet<BookieId>) -> Txn {
         key(ledger),
         record::seal_table(FORMAT_VERSION, builder, root),
     )
+}
+
+/// Whether a tombstone has `bookie` delete `ledger`.
+pub(crate) async fn names(
+    metadata: &Metadata,
+    ledger: LedgerId,
+    bookie: BookieId,
+) -> Result<bool, MetadataError> {
+    let stored = metadata.get(&key(ledger)).await?;
+    let tombstone = stored.map(|it| decode((key(ledger), it))).transpose()?;
+    Ok(tombstone.is_some_and(|it| it.holders.contains(&bookie)))
 }
 
 impl Ledgers {

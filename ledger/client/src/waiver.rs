@@ -6,8 +6,10 @@ use geminga_coord::{Metadata, MetadataError, Revision, Txn};
 
 use crate::record;
 
+pub(crate) const PREFIX: &str = "/waivers/";
+
 fn key(ledger: LedgerId) -> String {
-    format!("/waivers/{:016x}", ledger.0)
+    format!("{PREFIX}{:016x}", ledger.0)
 }
 
 /// Only while the ledger's record has that revision, so that a waiver does not outlive the recovery.

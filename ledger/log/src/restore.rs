@@ -48,7 +48,7 @@ pub struct Reconciler<'a> {
 }
 
 impl Reconciler<'_> {
-    /// Returns once the node may serve, which takes one read unless a restore is under way. After
+    /// Returns once the node may serve, which takes one read unless the store was restored. After
     /// an error it can be run again.
     pub async fn run(&self) -> Result<Aftermath, RestoreError> {
         let mut vigil = Vigil::new();
@@ -69,7 +69,9 @@ impl Reconciler<'_> {
         vigil: &mut Vigil,
     ) -> Result<bool, RestoreError> {
         let (restore, revision) = seen;
-        if let (Stage::Reporting | Stage::Suspended, Some(bookie)) = (restore.stage, self.bookie) {
+        if let Some(bookie) = self.bookie
+            && !matches!(restore.stage, Stage::Loading | Stage::Mending)
+        {
             report(self.metadata, bookie, &restore).await?;
         }
         let is_due = match restore.stage {
@@ -97,7 +99,8 @@ impl Reconciler<'_> {
         let roll = Roll::call(self.metadata).await?;
         let quiet_for = vigil.unchanged_for(roll.reported.len() as u64);
         if roll.awaited.is_empty() || restore.is_forced {
-            let is_complete = self.is_alone || restore.is_forced || !roll.has_doubts;
+            let is_complete =
+                self.is_alone || restore.is_forced || !(roll.has_doubts || restore.is_stale);
             return Ok(is_complete || quiet_for >= STRAGGLERS_TIME);
         }
         let name = |(bookie, address)| format!("{bookie} ({address})");

@@ -201,6 +201,7 @@ fn a_bookie_that_comes_too_late_says_what_the_ledger_lacks_and_keeps_it() {
         let (backup, sent) = leave_the_ensemble(&mut cluster).await;
         cluster.run(0..=3).await;
         assert_eq!(read_all().await, sent[..7]);
+        restore::finish(&cluster.metadata()).await.unwrap();
         cluster.run([4]).await;
         let longer = found(&cluster.metadata(), Difference::Beyond).await;
         assert_eq!(longer, [sent[0].ledger as u64].into());
@@ -209,6 +210,18 @@ fn a_bookie_that_comes_too_late_says_what_the_ledger_lacks_and_keeps_it() {
         cluster.go_back_to(&backup).await;
         cluster.run(0..=4).await;
         assert_eq!(read_all().await, sent);
+    });
+}
+
+#[test]
+fn a_backup_of_a_running_cluster_is_not_trusted_although_no_ledger_differs() {
+    sim::run(1, async {
+        let mut cluster = Cluster::start("3/3/2").await;
+        let backup = Backup::of(&cluster.metadata()).await;
+        cluster.go_back_to(&backup).await;
+        cluster.run(0..=3).await;
+        let (restore, _) = Restore::fetch(&cluster.metadata()).await.unwrap().unwrap();
+        assert_eq!((restore.stage, restore.unclosed), (Stage::Suspended, 0));
     });
 }
 

@@ -38,10 +38,15 @@ impl Backup {
     /// One page is read at one moment.
     async fn of(metadata: &Metadata) -> Self {
         let mut rows = metadata.list("/", None, usize::MAX).await.unwrap();
+        let was_running = rows.iter().any(|(_, row)| row.lease.is_some());
         rows.retain(|(_, row)| row.lease.is_none());
         let (id, taken_ms) = (random::u64(), time::wall_ms());
         Self {
-            origin: Origin { id, taken_ms },
+            origin: Origin {
+                id,
+                taken_ms,
+                was_running,
+            },
             rows: rows
                 .into_iter()
                 .map(|(key, row)| (key, row.value))
@@ -179,7 +184,10 @@ fn a_backup_of_a_stopped_server_needs_no_further_step() {
         server.start().await;
 
         assert_eq!(stage(&server.store()).await, Stage::Finished);
-        assert_eq!(server.store().list_all("/restore/").await, Ok(Vec::new()));
+        assert_eq!(
+            server.store().list_all("/restore/findings/").await,
+            Ok(Vec::new())
+        );
         assert_same(&server.backlog().await, &sent);
         assert_eq!(upload(server, "b").await, 1);
         server.ack_through(&sent[9]).await;
@@ -405,10 +413,12 @@ fn offsets_that_were_aborted_after_the_backup_are_not_void_when_used_again() {
         |it| it.log.rollover_entries = 20,
         async |server| {
             server.backlog().await;
-            let mut sent = server.add(19).await;
+            let mut sent = server.add(18).await;
             let mut client = server.connect().await;
             // It has the journal's ledger opened, which then goes on beyond the backup.
             let first = client.begin_on_topic().await;
+            client.publish([]).await;
+            client.send_in(first, &plain()).await.unwrap();
             client.abort(first).await;
             let backup = server.back_up().await;
             sent.extend(client.publish([plain()]).await);
@@ -571,6 +581,7 @@ fn only_an_empty_store_is_filled_and_no_server_starts_on_half_a_backup() {
         let future = Origin {
             id: 1,
             taken_ms: time::wall_ms() + 3_600_000,
+            was_running: false,
         };
         let refusal = Loader::begin(&Simulated::new().metadata(), future).await;
         assert!(refusal.err().unwrap().to_string().contains("clock"));

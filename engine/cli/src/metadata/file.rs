@@ -92,7 +92,7 @@ impl Draft {
         for word in [self.origin.id, self.origin.taken_ms, self.frames] {
             body.put_u64_le(word);
         }
-        body.put_u8(is_last.into());
+        body.put_u8(u8::from(is_last) | u8::from(self.origin.was_running) << 1);
         body.append(&mut self.rows);
         self.frames += 1;
         let sealed = record::seal(VERSION, &body);
@@ -145,7 +145,11 @@ impl Backup {
         let mut backup = Self {
             path: path.to_owned(),
             file: BufReader::new(file),
-            origin: Origin { id: 0, taken_ms: 0 },
+            origin: Origin {
+                id: 0,
+                taken_ms: 0,
+                was_running: false,
+            },
             frames: 0,
             rows: VecDeque::new(),
             is_at_end: false,
@@ -223,8 +227,17 @@ impl Backup {
 
 fn take_heading(body: &mut Bytes) -> Option<(Origin, u64, bool)> {
     let (id, taken_ms) = (body.try_get_u64_le().ok()?, body.try_get_u64_le().ok()?);
-    let (place, is_last) = (body.try_get_u64_le().ok()?, body.try_get_u8().ok()? != 0);
-    Some((Origin { id, taken_ms }, place, is_last))
+    let (place, flags) = (body.try_get_u64_le().ok()?, body.try_get_u8().ok()?);
+    let (is_last, was_running) = (flags & 1 != 0, flags & 2 != 0);
+    Some((
+        Origin {
+            id,
+            taken_ms,
+            was_running,
+        },
+        place,
+        is_last,
+    ))
 }
 
 fn take_row(body: &mut Bytes) -> Option<Row> {

@@ -34,12 +34,12 @@ pub enum MetadataCommand {
     Proceed,
     /// Let a restored cluster delete again, by the policies and subscriptions that it has now
     Finish,
-    /// Delete ledgers that were made after the restored backup, with their messages
+    /// Delete the messages that came after the restored backup, and are in no topic
     Discard {
         /// Their ids, from `geminga metadata status`
         #[arg(required_unless_present = "all")]
         ledgers: Vec<u64>,
-        /// Every one that it lists as unknown
+        /// Every one that it lists as unknown or longer
         #[arg(long, conflicts_with = "ledgers")]
         all: bool,
     },

@@ -17,7 +17,7 @@ use futures::future::{Either, select};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use geminga_coord::{LeaseId, Metadata, MetadataError, Revision, Txn, Versioned, record};
-use geminga_ledger_client::restore::Origin;
+use geminga_ledger_client::restore::{MEMBERS_PREFIX, Origin};
 use geminga_shard::{planted, random, time};
 
 use super::file::{Backup, Draft, Row};
@@ -216,13 +216,22 @@ impl Listing {
     }
 }
 
-fn new_draft(target: &Path) -> Result<Draft> {
+fn new_draft(target: &Path, was_running: bool) -> Result<Draft> {
     let (id, taken_ms) = (random::u64(), time::wall_ms());
-    Draft::beside(target, Origin { id, taken_ms })
+    Draft::beside(
+        target,
+        Origin {
+            id,
+            taken_ms,
+            was_running,
+        },
+    )
 }
 
 async fn copy(metadata: &Metadata, target: &Path) -> Result<(Draft, u64)> {
-    let (mut draft, mut listing, mut keys) = (new_draft(target)?, Listing::of(metadata), 0);
+    let was_running = !metadata.list(MEMBERS_PREFIX, None, 1).await?.is_empty();
+    let mut draft = new_draft(target, was_running)?;
+    let (mut listing, mut keys) = (Listing::of(metadata), 0);
     while let Some(row) = listing.next_row().await? {
         draft.push(&row)?;
         keys += 1;
@@ -235,7 +244,7 @@ fn amend(
     amendments: BTreeMap<String, Option<Row>>,
     target: &Path,
 ) -> Result<(Draft, u64)> {
-    let (mut draft, mut keys) = (new_draft(target)?, 0);
+    let (mut draft, mut keys) = (new_draft(target, true)?, 0);
     let mut push = |row: &Row| draft.push(row).map(|()| keys += 1);
     let mut newer = amendments.values().flatten().peekable();
     while let Some(row) = rough.next_row()? {

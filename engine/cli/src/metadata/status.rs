@@ -21,12 +21,22 @@ const UNKNOWN: State = (
 );
 const LONGER: State = (
     "longer",
-    "has entries on these bookies that its topic lacks. Print them with `geminga inspect \
-     messages` before you finish",
+    "has entries on these bookies that its topic may lack. Restore again with them running, or \
+     print them with `geminga inspect messages`. Those copies are kept until you discard them",
+);
+const ABORTS_LOST: State = (
+    "aborts lost",
+    "said which of its topic's messages were aborted, and had been replaced. Those may be delivered",
 );
 
-fn state_of(fate: Fate) -> State {
+fn state_of(Verdict { fate, owner, .. }: &Verdict) -> State {
     match fate {
+        Fate::Dropped | Fate::Emptied if owner.ends_with("#transactions") => ABORTS_LOST,
+        Fate::Emptied => (
+            "emptied",
+            "was open, and no bookie has any of it. It had been trimmed, replaced or offloaded, or \
+             was never written. Its log goes on without it",
+        ),
         Fate::Refilled => ("refilled", "was missing on some bookies; repair copies it"),
         Fate::Gathered => (
             "gathered",
@@ -156,7 +166,7 @@ async fn ledgers(metadata: &Metadata) -> Result<Vec<(State, Value)>> {
     }
     let mut verdicts = Verdict::all(metadata);
     while let Some(verdict) = verdicts.try_next().await? {
-        let state = state_of(verdict.fate);
+        let state = state_of(&verdict);
         let row = json!({"ledger": verdict.ledger.0, "state": state.0, "log": verdict.owner});
         rows.push((state, row));
     }

@@ -14,7 +14,11 @@ use geminga_shard::{random, time};
 use super::file::{Draft, Row};
 use super::*;
 
-const ORIGIN: Origin = Origin { id: 7, taken_ms: 9 };
+const ORIGIN: Origin = Origin {
+    id: 7,
+    taken_ms: 9,
+    was_running: false,
+};
 
 fn row(key: &str, value: impl Into<Bytes>) -> Row {
     Row {
@@ -210,6 +214,22 @@ fn a_change_that_the_watch_misses_is_noticed() {
         };
         assert_eq!(store.dropped_events(), 1);
         assert_eq!(snapshot.unwrap().keys, 2002);
+    });
+}
+
+#[test]
+fn a_backup_says_whether_nodes_were_running() {
+    sim::run(1, async {
+        let (metadata, dir) = (Simulated::new().metadata(), tempfile::tempdir().unwrap());
+        let path = dir.path().join("backup");
+        let lease = metadata.grant(std::time::Duration::from_secs(60)).await;
+        let member = Txn::new().put_leased("/members/a", Bytes::new(), lease.unwrap().id);
+        for is_running in [false, true] {
+            let snapshot = snapshot::take(&metadata, &path).await.unwrap();
+            snapshot.draft.publish(&path).unwrap();
+            assert_eq!(Backup::open(&path).unwrap().origin.was_running, is_running);
+            metadata.settle(member.clone()).await.unwrap();
+        }
     });
 }
 

@@ -16,6 +16,7 @@ use geminga_shard::{BufferPool, planted, spawn_background, time};
 
 use super::Throttle;
 use crate::record::{self, LedgerRecord, State};
+use crate::restore::Finding;
 use crate::{Event, LedgerError, Ledgers, Reader, chores};
 
 const READ_BYTES: usize = 512 << 10;
@@ -155,10 +156,12 @@ impl Keeper {
         chore: Revision,
         unnamed: Txn,
     ) -> Result<Outcome, LedgerError> {
-        if self.ledgers.suspends_deletion() {
+        let (metadata, own) = (&self.ledgers.0.metadata, self.bookie.id());
+        if self.ledgers.suspends_deletion()
+            || self.ledgers.is_restored() && Finding::protects(metadata, ledger, own).await?
+        {
             return Ok(Outcome::Later);
         }
-        let (metadata, own) = (&self.ledgers.0.metadata, self.bookie.id());
         let key = chores::key(own, ledger);
         let claim = chores::give_one(own, ledger)
             .if_revision(&key, chore)

@@ -12,7 +12,7 @@ use geminga_shard::time;
 use super::records::{PAGE_ROWS, PREFIX};
 use super::tenure::Tenure;
 use super::{EPOCH_MS, Floor, Restore, RestoreError, Stage};
-use crate::ids;
+use crate::{ids, waiver};
 
 /// More than a cluster claims on average: it is a block every 16 ms.
 const COUNTERS_PER_MS: u64 = 64;
@@ -21,13 +21,15 @@ const COUNTERS_PER_MS: u64 = 64;
 const SKEW_MS_MAX: u64 = 60_000;
 
 /// Under which running nodes publish themselves.
-const MEMBERS_PREFIX: &str = "/members/";
+pub const MEMBERS_PREFIX: &str = "/members/";
 
 /// Which backup it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub id: u64,
     pub taken_ms: u64,
+    /// Nodes were running, and so may have changed what no bookie can tell of, such as a policy.
+    pub was_running: bool,
 }
 
 pub struct Loader {
@@ -63,7 +65,7 @@ impl Loader {
             origin,
             restored_ms,
             floor: Floor::default(),
-            is_stale: false,
+            is_stale: origin.was_running,
             is_forced: false,
             unclosed: 0,
         };
@@ -91,10 +93,12 @@ impl Loader {
             RESTORE_KEY => {
                 let (earlier, restore) = (Restore::decode(&value)?, &mut self.tenure.restore);
                 restore.floor = earlier.floor;
-                restore.is_stale = earlier.is_stale && earlier.stage != Stage::Finished;
+                restore.is_stale |= earlier.is_stale && earlier.stage != Stage::Finished;
             }
             // The bookies report afresh.
             earlier if earlier.starts_with(PREFIX) => {}
+            // It was given for the bookies that were missing then.
+            waiver if waiver.starts_with(waiver::PREFIX) => {}
             _ => self.tenure.write(vec![(key, Some(value))]).await?,
         }
         Ok(())

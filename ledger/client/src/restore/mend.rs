@@ -59,8 +59,7 @@ impl Mending {
         while let Some(page) = findings.try_next().await.map_err(|error| error.1)? {
             for finding in page {
                 let difference = finding.difference;
-                self.tenure.restore.is_stale |=
-                    matches!(difference, Difference::Unknown | Difference::Beyond);
+                self.tenure.restore.is_stale |= finding.is_stray();
                 if difference != Difference::Unknown && roll.reported.contains(&finding.bookie) {
                     let of_ledger = differences.entry(finding.ledger).or_default();
                     of_ledger.insert(finding.bookie, difference);
@@ -127,7 +126,7 @@ impl Mending {
             fate,
             owner,
         };
-        changes.push((verdict.key(), Some(verdict.encode())));
+        changes.push((Verdict::key(ledger), Some(verdict.encode())));
         self.tenure.restore.is_stale = true;
         self.verdicts.insert(ledger, verdict);
         self.write(changes).await

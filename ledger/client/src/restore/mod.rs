@@ -23,7 +23,7 @@ use geminga_coord::{Metadata, MetadataError, RecordError, Revision};
 use geminga_shard::sync::Stop;
 use geminga_shard::{planted, time};
 
-pub use self::load::{Loader, Origin};
+pub use self::load::{Loader, MEMBERS_PREFIX, Origin};
 pub use self::mend::Mending;
 pub use self::operator::{discard, finish, proceed};
 pub use self::records::{Difference, Fate, Finding, Verdict};
@@ -118,6 +118,7 @@ impl Floor {
 #[derive(Clone, Default)]
 pub struct Aftermath {
     pub floor: Floor,
+    pub is_restored: bool,
     /// Given once deletion may go on.
     resumed: Option<Stop>,
 }
@@ -127,6 +128,7 @@ impl Aftermath {
         let is_over = restore.stage == Stage::Finished || planted("an_old_backup_deletes");
         Self {
             floor: restore.floor,
+            is_restored: true,
             resumed: (!is_over).then(Stop::new),
         }
     }

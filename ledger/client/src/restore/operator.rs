@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::TryStreamExt;
+use futures::future::ready;
+use futures::{StreamExt, TryStreamExt};
 use geminga_bookie::LedgerId;
 use geminga_coord::{Metadata, MetadataError, Revision, TXN_OPERATIONS_MAX, Txn};
 
-use super::records::PREFIX;
 use super::tenure::Tenure;
-use super::{Difference, Finding, Restore, RestoreError, Roll, Stage};
+use super::{Fate, Finding, Restore, RestoreError, Roll, Stage, Verdict};
 use crate::{record, tombstones};
 
 fn refuse<T>(reason: &str) -> Result<T, RestoreError> {
@@ -41,7 +41,7 @@ pub async fn proceed(metadata: &Metadata) -> Result<Roll, RestoreError> {
     Ok(roll)
 }
 
-/// Lets deletion go on. Ledgers that the backup does not know are still kept.
+/// Lets deletion go on. Copies with entries that are in no topic are still kept.
 pub async fn finish(metadata: &Metadata) -> Result<(), RestoreError> {
     let (mut restore, seen) = loaded(metadata).await?;
     if restore.stage < Stage::Suspended {
@@ -53,28 +53,24 @@ pub async fn finish(metadata: &Metadata) -> Result<(), RestoreError> {
     Ok(clear_away(metadata).await?)
 }
 
-/// Removes the records of a finished restore, but for those of ledgers that are kept.
+/// Removes the findings and verdicts of a finished restore that are of no further use.
 pub(super) async fn clear_away(metadata: &Metadata) -> Result<(), MetadataError> {
-    let kept = BTreeSet::from_iter(unknown(metadata).await?.iter().map(Finding::key));
-    let mut pages = metadata.pages(PREFIX, TXN_OPERATIONS_MAX);
-    while let Some(mut page) = pages.try_next().await? {
-        page.retain(|(key, _)| !kept.contains(key));
-        if !page.is_empty() {
-            let keys = page.into_iter().map(|(key, _)| key);
-            metadata.settle(keys.fold(Txn::new(), Txn::delete)).await?;
-        }
+    let findings = Finding::all(metadata).try_filter(|it| ready(!it.is_stray()));
+    // The others tell a bookie that comes later that its copy may be needed.
+    let is_settled = |it: &Verdict| matches!(it.fate, Fate::Refilled | Fate::Gone | Fate::Dropped);
+    let verdicts = Verdict::all(metadata).try_filter(move |it| ready(is_settled(it)));
+    let keys =
+        (findings.map_ok(|it| it.key())).chain(verdicts.map_ok(|it| Verdict::key(it.ledger)));
+    let mut chunks = keys.try_chunks(TXN_OPERATIONS_MAX);
+    while let Some(keys) = chunks.try_next().await.map_err(|error| error.1)? {
+        let txn = keys.into_iter().fold(Txn::new(), Txn::delete);
+        metadata.settle(txn).await?;
     }
     Ok(())
 }
 
-async fn unknown(metadata: &Metadata) -> Result<Vec<Finding>, MetadataError> {
-    let is_unknown = |it: &Finding| std::future::ready(it.difference == Difference::Unknown);
-    let findings = Finding::all(metadata).try_filter(is_unknown);
-    findings.try_collect().await
-}
-
-/// Has the bookies delete ledgers that the backup did not know: those `chosen`, or else all.
-/// Returns how many.
+/// Lets go of copies with entries that are in no topic: of the `chosen` ledgers, or else of all.
+/// Returns how many ledgers those are.
 pub async fn discard(
     metadata: &Metadata,
     chosen: Option<&BTreeSet<LedgerId>>,
@@ -83,20 +79,25 @@ pub async fn discard(
         return refuse("nothing is deleted until `geminga metadata finish` has been run");
     }
     let mut doomed = BTreeMap::<_, Vec<_>>::new();
-    for finding in unknown(metadata).await? {
-        if chosen.is_none_or(|it| it.contains(&finding.ledger)) {
+    let mut findings = Finding::all(metadata);
+    while let Some(finding) = findings.try_next().await? {
+        if finding.is_stray() && chosen.is_none_or(|it| it.contains(&finding.ledger)) {
             doomed.entry(finding.ledger).or_default().push(finding);
         }
     }
     let mut named = chosen.into_iter().flatten();
     if let Some(ledger) = named.find(|it| !doomed.contains_key(it)) {
         return refuse(&format!(
-            "ledger {ledger} is not among the unknown ones that `geminga metadata status` lists"
+            "ledger {ledger} is not among the unknown or longer ones that `geminga metadata status` lists"
         ));
     }
     for (&ledger, findings) in &doomed {
-        let tombstone = tombstones::put(ledger, findings.iter().map(|it| it.bookie).collect());
-        let txn = tombstone.if_absent(record::key(ledger));
+        let bookies = findings.iter().map(|it| it.bookie).collect();
+        // A longer copy of a ledger that exists is left to repair, as any surplus one.
+        let txn = match metadata.get(&record::key(ledger)).await? {
+            None => tombstones::put(ledger, bookies),
+            Some(_) => Txn::new(),
+        };
         let keys = findings.iter().map(Finding::key);
         metadata.settle(keys.fold(txn, Txn::delete)).await?;
     }

@@ -86,11 +86,14 @@ impl Evidence<'_> {
         if holders.is_empty() && !named.iter().any(|it| self.has_reported(it)) {
             return Some((Fate::Unreachable, None));
         }
-        // Recovery would count the entries before the last fragment, which nobody has any more.
-        let is_deleted = holders.is_empty() && record.fragments.len() > 1;
+        if holders.is_empty() {
+            // Recovery would count the entries before the last fragment, which nobody has any more.
+            let needs_change = record.fragments.len() > 1 || absent >= ack.into();
+            let mended = self.gathered(holders).filter(|_| needs_change);
+            return Some((Fate::Emptied, mended));
+        }
         let has_moved = self.has_unnamed() && !planted("a_restore_trusts_the_last_ensemble");
-        (is_deleted || has_moved || absent >= ack.into())
-            .then(|| (Fate::Gathered, self.gathered(holders)))
+        (has_moved || absent >= ack.into()).then(|| (Fate::Gathered, self.gathered(holders)))
     }
 
     fn for_closed(&self, entries: u64) -> Option<(Fate, Option<LedgerRecord>)> {
@@ -103,25 +106,28 @@ impl Evidence<'_> {
         short.retain(|it| self.is_short(it));
         let mut holders = self.holders(&sharers);
         if holders.is_empty() && !sharers.is_empty() {
+            // A minority may only have been replaced, or have lost it.
             let denied = sharers.iter().filter(|it| self.is_short(it)).count();
-            return Some(match !short.is_empty() || denied == sharers.len() {
-                true => (Fate::Gone, None),
-                false => (Fate::Unreachable, None),
-            });
+            return Some(
+                match denied == sharers.len() || 2 * short.len() > sharers.len() {
+                    true => (Fate::Gone, None),
+                    false => (Fate::Unreachable, None),
+                },
+            );
+        }
+        // A bookie that was down when it was deleted has only some of its stripes.
+        let is_denied = |fragment: &Fragment, at: usize| {
+            self.differences.get(&fragment.ensemble[at]) == Some(&Difference::Lacking)
+        };
+        if !short.is_empty() && !self.has_unnamed() && self.has_write_set(entries, is_denied) {
+            return Some((Fate::Gone, None));
         }
         let has_changed = !short.is_empty() || sure.iter().any(|it| !self.has_reported(it));
         let is_whole = |it: &BookieId| self.has_reported(it) && !self.is_short(it);
-        let is_covered = |fragment: &Fragment| {
-            let end = record.fragment_end(fragment.first_entry).min(entries);
-            let mut stripes = (fragment.first_entry..end).take(record.quorum.members());
-            stripes.all(|entry| {
-                let mut members = record.quorum.write_set(entry);
-                members.any(|at| {
-                    !fragment.doubtful.contains_key(&(at as u8)) && is_whole(&fragment.ensemble[at])
-                })
-            })
+        let is_unsure = |fragment: &Fragment, at: usize| {
+            fragment.doubtful.contains_key(&(at as u8)) || !is_whole(&fragment.ensemble[at])
         };
-        if (has_changed || self.has_unnamed()) && !record.fragments.iter().all(is_covered) {
+        if (has_changed || self.has_unnamed()) && self.has_write_set(entries, is_unsure) {
             let (_, write, _) = record.quorum.sizes();
             if holders.len() < write.into() {
                 holders.extend(sure.into_iter().filter(|it| !self.has_reported(it)));
@@ -139,6 +145,16 @@ impl Evidence<'_> {
             }
         }
         Some((Fate::Refilled, Some(doubted)))
+    }
+
+    /// Whether some entry's write set has only members that are so, by fragment and position.
+    fn has_write_set(&self, entries: u64, is_so: impl Fn(&Fragment, usize) -> bool) -> bool {
+        let quorum = self.record.quorum;
+        self.record.fragments.iter().any(|fragment| {
+            let end = self.record.fragment_end(fragment.first_entry).min(entries);
+            let mut stripes = (fragment.first_entry..end).take(quorum.members());
+            stripes.any(|entry| quorum.write_set(entry).all(|at| is_so(fragment, at)))
+        })
     }
 
     fn has_reported(&self, bookie: &BookieId) -> bool {
@@ -279,8 +295,17 @@ mod tests {
         // Those that may yet return stay in it.
         let moved = [(1, Lacking), (4, Unnamed)];
         assert_eq!(plan(&[1, 4], &moved), Some((Fate::Gathered, vec![2, 3, 4])));
-        assert_eq!(plan(&[1], &[(1, Lacking)]), Some((Fate::Gone, vec![])));
+        let denials = [(1, Lacking), (2, Lacking)];
+        assert_eq!(plan(&[1, 2], &denials), Some((Fate::Gone, vec![])));
+        assert_eq!(plan(&[1], &denials[..1]), Some((Fate::Unreachable, vec![])));
         assert_eq!(plan(&[4], &[]), Some((Fate::Unreachable, vec![])));
+    }
+
+    #[test]
+    fn a_striped_ledger_that_one_bookie_failed_to_delete_is_gone() {
+        let striped = record("3/2/2", &[1, 2, 3], Some(9));
+        let gone = plan(&striped, &[1, 2, 3], &[(1, Lacking), (2, Lacking)]);
+        assert_eq!(gone, Some((Fate::Gone, vec![])));
     }
 
     #[test]
@@ -296,6 +321,8 @@ mod tests {
     fn an_unclosed_ledger_is_left_to_recovery_while_that_is_safe() {
         let open = record("3/3/2", &[1, 2, 3], None);
         assert_eq!(plan(&open, &[1, 2], &[]), None);
+        let emptied = plan(&open, &[1, 2], &[(1, Lacking), (2, Lacking)]);
+        assert_eq!(emptied, Some((Fate::Emptied, vec![])));
         let gathered = |members: &[u128]| Some((Fate::Gathered, members.to_vec()));
         assert_eq!(
             plan(&open, &[1, 2, 3, 4], &[(4, Unnamed)]),

@@ -33,13 +33,14 @@ const DIFFERENCES: [Difference; 5] = [
     Difference::Partial,
     Difference::Beyond,
 ];
-const FATES: [Fate; 6] = [
+const FATES: [Fate; 7] = [
     Fate::Refilled,
     Fate::Gathered,
     Fate::Unreachable,
     Fate::Gone,
     Fate::Dropped,
     Fate::Hole,
+    Fate::Emptied,
 ];
 
 fn variant<T: Copy>(key: &str, all: &[T], stored: u8) -> Result<T, RecordError> {
@@ -77,6 +78,7 @@ impl Restore {
             is_forced: self.is_forced,
             unclosed: self.unclosed,
             write: random::u64(),
+            was_running: self.origin.was_running,
         };
         let mut builder = FlatBufferBuilder::new();
         let root = stored::RestoreRecord::create(&mut builder, &fields);
@@ -91,6 +93,7 @@ impl Restore {
             origin: Origin {
                 id: fields.backup(),
                 taken_ms: fields.taken_ms(),
+                was_running: fields.was_running(),
             },
             restored_ms: fields.restored_ms(),
             floor: Floor(fields.floor_ms()),
@@ -153,7 +156,7 @@ pub enum Difference {
     Lacking,
     /// It has only some of its share.
     Partial,
-    /// It has entries that the ledger has been closed without, or will be.
+    /// It has entries that the ledger has been closed without, or may be read without.
     Beyond,
 }
 
@@ -175,7 +178,28 @@ impl Finding {
     }
 
     pub(super) fn key(&self) -> String {
-        format!("{}{:016x}/{}", Self::PREFIX, self.ledger.0, self.bookie)
+        Self::key_of(self.ledger, self.bookie)
+    }
+
+    fn key_of(ledger: LedgerId, bookie: BookieId) -> String {
+        format!("{}{:016x}/{bookie}", Self::PREFIX, ledger.0)
+    }
+
+    /// Whether it is of entries that may be in no topic, which only an operator lets go.
+    pub fn is_stray(&self) -> bool {
+        matches!(self.difference, Difference::Unknown | Difference::Beyond)
+    }
+
+    /// Whether `bookie` must keep its copy of `ledger` for that reason.
+    pub(crate) async fn protects(
+        metadata: &Metadata,
+        ledger: LedgerId,
+        bookie: BookieId,
+    ) -> Result<bool, MetadataError> {
+        let key = Self::key_of(ledger, bookie);
+        let found = metadata.get(&key).await?;
+        let found = found.map(|it| Self::decode(&key, &it.value)).transpose()?;
+        Ok(found.is_some_and(|it| it.is_stray()))
     }
 
     pub(super) fn encode(&self) -> Bytes {
@@ -217,6 +241,8 @@ pub enum Fate {
     Dropped,
     /// The same, but its log has earlier entries, and so cannot start after it.
     Hole,
+    /// It was not closed, and no bookie has any of it: it was never written, or has been deleted.
+    Emptied,
 }
 
 impl Fate {
@@ -239,8 +265,8 @@ impl Verdict {
         rows(metadata, Self::PREFIX, Self::decode)
     }
 
-    pub(super) fn key(&self) -> String {
-        format!("{}{:016x}", Self::PREFIX, self.ledger.0)
+    pub(super) fn key(ledger: LedgerId) -> String {
+        format!("{}{:016x}", Self::PREFIX, ledger.0)
     }
 
     pub(super) fn encode(&self) -> Bytes {
@@ -272,7 +298,11 @@ mod tests {
         let (ledger, bookie) = (LedgerId(0x207), BookieId(9));
         let restore = Restore {
             stage: Stage::Suspended,
-            origin: Origin { id: 1, taken_ms: 2 },
+            origin: Origin {
+                id: 1,
+                taken_ms: 2,
+                was_running: false,
+            },
             restored_ms: 3,
             floor: Floor(4),
             is_stale: true,
@@ -319,7 +349,10 @@ mod tests {
             &verdict.encode()[..],
             include_bytes!("../../samples/verdict-v1.bin"),
         ] {
-            assert_eq!(Verdict::decode(&verdict.key(), sealed), Ok(verdict.clone()));
+            assert_eq!(
+                Verdict::decode(&Verdict::key(ledger), sealed),
+                Ok(verdict.clone())
+            );
         }
     }
 }

@@ -198,16 +198,17 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Difference {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_FATE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_FATE: u8 = 5;
+pub const ENUM_MAX_FATE: u8 = 6;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_FATE: [Fate; 6] = [
+pub const ENUM_VALUES_FATE: [Fate; 7] = [
   Fate::Refilled,
   Fate::Gathered,
   Fate::Unreachable,
   Fate::Gone,
   Fate::Dropped,
   Fate::Hole,
+  Fate::Emptied,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -221,9 +222,10 @@ impl Fate {
   pub const Gone: Self = Self(3);
   pub const Dropped: Self = Self(4);
   pub const Hole: Self = Self(5);
+  pub const Emptied: Self = Self(6);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_MAX: u8 = 6;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Refilled,
     Self::Gathered,
@@ -231,6 +233,7 @@ impl Fate {
     Self::Gone,
     Self::Dropped,
     Self::Hole,
+    Self::Emptied,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -241,6 +244,7 @@ impl Fate {
       Self::Gone => Some("Gone"),
       Self::Dropped => Some("Dropped"),
       Self::Hole => Some("Hole"),
+      Self::Emptied => Some("Emptied"),
       _ => None,
     }
   }
@@ -320,6 +324,7 @@ impl<'a> RestoreRecord<'a> {
   pub const VT_IS_FORCED: ::flatbuffers::VOffsetT = 16;
   pub const VT_UNCLOSED: ::flatbuffers::VOffsetT = 18;
   pub const VT_WRITE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_WAS_RUNNING: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -337,6 +342,7 @@ impl<'a> RestoreRecord<'a> {
     builder.add_restored_ms(args.restored_ms);
     builder.add_taken_ms(args.taken_ms);
     builder.add_backup(args.backup);
+    builder.add_was_running(args.was_running);
     builder.add_is_forced(args.is_forced);
     builder.add_is_stale(args.is_stale);
     builder.add_stage(args.stage);
@@ -407,6 +413,13 @@ impl<'a> RestoreRecord<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(RestoreRecord::VT_WRITE, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn was_running(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RestoreRecord::VT_WAS_RUNNING, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for RestoreRecord<'_> {
@@ -424,6 +437,7 @@ impl ::flatbuffers::Verifiable for RestoreRecord<'_> {
      .visit_field::<bool>("is_forced", Self::VT_IS_FORCED, false)?
      .visit_field::<u64>("unclosed", Self::VT_UNCLOSED, false)?
      .visit_field::<u64>("write", Self::VT_WRITE, false)?
+     .visit_field::<bool>("was_running", Self::VT_WAS_RUNNING, false)?
      .finish();
     Ok(())
   }
@@ -438,6 +452,7 @@ pub struct RestoreRecordArgs {
     pub is_forced: bool,
     pub unclosed: u64,
     pub write: u64,
+    pub was_running: bool,
 }
 impl<'a> Default for RestoreRecordArgs {
   #[inline]
@@ -452,6 +467,7 @@ impl<'a> Default for RestoreRecordArgs {
       is_forced: false,
       unclosed: 0,
       write: 0,
+      was_running: false,
     }
   }
 }
@@ -498,6 +514,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RestoreRecordBuilder<'a, 'b, 
     self.fbb_.push_slot::<u64>(RestoreRecord::VT_WRITE, write, 0);
   }
   #[inline]
+  pub fn add_was_running(&mut self, was_running: bool) {
+    self.fbb_.push_slot::<bool>(RestoreRecord::VT_WAS_RUNNING, was_running, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RestoreRecordBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RestoreRecordBuilder {
@@ -524,6 +544,7 @@ impl ::core::fmt::Debug for RestoreRecord<'_> {
       ds.field("is_forced", &self.is_forced());
       ds.field("unclosed", &self.unclosed());
       ds.field("write", &self.write());
+      ds.field("was_running", &self.was_running());
       ds.finish()
   }
 }

@@ -9,7 +9,7 @@ use geminga_bookie::{
 use geminga_coord::{Metadata, MetadataError, TXN_OPERATIONS_MAX, Txn};
 
 use super::records::{PAGE_ROWS, Report};
-use super::{Difference, Finding, Restore, RestoreError, Stage, plan};
+use super::{Difference, Finding, Restore, RestoreError, Stage, Verdict, plan};
 use crate::{LedgerRecord, State, chores, tombstones};
 
 /// Who has reported, and who is to.
@@ -153,8 +153,25 @@ impl Survey<'_> {
 
     async fn is_to_be_deleted(&self, ledger: LedgerId) -> Result<bool, MetadataError> {
         let chore = chores::key(self.bookie.id(), ledger);
-        Ok(self.metadata.get(&tombstones::key(ledger)).await?.is_some()
-            || self.metadata.get(&chore).await?.is_some())
+        Ok(
+            tombstones::names(self.metadata, ledger, self.bookie.id()).await?
+                || self.metadata.get(&chore).await?.is_some(),
+        )
+    }
+
+    /// Whether a copy that no record names may have entries that the named ones lack.
+    async fn may_be_missed(
+        &self,
+        ledger: LedgerId,
+        record: Option<&LedgerRecord>,
+        held: &Option<Held>,
+    ) -> Result<bool, MetadataError> {
+        let Some(State::Closed(extent)) = record.map(|it| it.state) else {
+            return Ok(true);
+        };
+        let last = held.as_ref().and_then(|it| it.entries.last());
+        Ok(last.is_some_and(|it| it.end().0 >= extent.entries)
+            || self.metadata.get(&Verdict::key(ledger)).await?.is_some())
     }
 
     async fn compare(
@@ -165,8 +182,7 @@ impl Survey<'_> {
         let (bookie, held) = (self.bookie.id(), self.bookie.held(ledger).await?);
         let difference = match plan::difference(record, bookie, held.as_ref()) {
             Some(Difference::Unnamed)
-                if self.report.is_late
-                    && record.is_some_and(|it| !matches!(it.state, State::Closed(_))) =>
+                if self.report.is_late && self.may_be_missed(ledger, record, &held).await? =>
             {
                 Difference::Beyond
             }
