@@ -1,5 +1,6 @@
 """The servers of a run: some nodes and their metadata store, each on a host of its own."""
 
+import math
 import os
 import shutil
 import signal
@@ -235,17 +236,31 @@ class Cluster(Fleet):
     def bookies(self) -> dict[str, Any] | None:
         return fetch_json(self.having("broker")[0].host.address, 8080, "/geminga/v1/bookies", 10)
 
-    def is_whole(self) -> bool:
-        """Whether the next disk may be lost, by the rule that operators are given."""
-        is_up = all(server.is_ready() for server in self.servers)
-        listed = is_up and self.store.is_whole() and self.bookies()
-        if not listed or listed["underReplicatedLedgers"]:
-            return False
-        states = [bookie["state"] for bookie in listed["bookies"]]
-        return states == ["writable"] * len(self.having("bookie"))
-
     def await_whole(self) -> None:
-        self._await(self.is_whole, "every member and every copy to be in place")
+        """Waits until the next disk may be lost, for as long as repair makes headway.
+
+        A ledger that has just closed often lacks its slowest copy, so under load there may be no
+        moment at which none does. It is enough that each bookie has had one.
+        """
+        count, caught_up, fewest = len(self.having("bookie")), set(), math.inf
+
+        def headway() -> bool:
+            nonlocal fewest
+            is_up = all(server.is_ready() for server in self.servers) and self.store.is_whole()
+            if not (listed := is_up and self.bookies()):
+                return False
+            if [it["state"] for it in listed["bookies"]] == ["writable"] * count:
+                caught_up.update(
+                    it["id"] for it in listed["bookies"] if not it["incompleteLedgers"]
+                )
+            before, fewest = fewest, min(fewest, listed["underReplicatedLedgers"])
+            return fewest < before or len(caught_up) == count
+
+        while len(caught_up) < count:
+            try:
+                self._await(headway, "every member and every copy to be in place")
+            except Failure as failure:
+                raise Failure(f"{failure}; the bookies are {self.bookies()}") from None
 
     def wipe(self, server: Server) -> None:
         """Kills a node, and destroys all that it has stored."""

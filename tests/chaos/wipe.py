@@ -26,7 +26,6 @@ def wipe(options: Options) -> None:
         workload = load(cluster, options, TOPICS, rate=300, size=1000)
         rivals.start()
         began, left = time.monotonic(), cluster.having("bookie")
-        cluster.await_whole()
         founders, rounds = identities(cluster, options), len(left)
         while left:
             cluster.watch(options.seconds / rounds)
