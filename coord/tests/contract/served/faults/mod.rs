@@ -67,14 +67,14 @@ fn a_group_keeps_its_promises_under_faults() {
     }
 }
 
-/// Some seed must fail with one of the `symptoms`. `likely` is tried first, to save time.
-fn assert_caught(bug: &'static str, likely: u64, symptoms: &[&str]) {
+/// Some seed must fail with one of the `symptoms`.
+fn assert_caught(bug: &'static str, symptoms: &[&str]) {
     let caught = |&seed: &u64| {
         let failure = catch_unwind(|| simulation(seed).plant(bug).run(run())).err();
         let message = failure.and_then(|failure| failure.downcast::<String>().ok());
         message.is_some_and(|message| symptoms.iter().any(|words| message.contains(words)))
     };
-    match [likely].into_iter().chain(0..40).find(caught) {
+    match (0..40).find(caught) {
         Some(seed) => println!("{bug} was caught in seed {seed}"),
         None => panic!("{bug} went unnoticed"),
     }
@@ -84,22 +84,21 @@ fn assert_caught(bug: &'static str, likely: u64, symptoms: &[&str]) {
 fn a_member_that_keeps_its_id_when_emptied_is_caught() {
     assert_caught(
         "an_emptied_member_keeps_its_id",
-        3,
         &[workload::STALE, workload::UNTRUE],
     );
 }
 
 #[test]
 fn a_group_that_remembers_no_outcomes_is_caught() {
-    assert_caught("outcomes_are_not_remembered", 0, &[workload::UNTRUE]);
+    assert_caught("outcomes_are_not_remembered", &[workload::UNTRUE]);
 }
 
 #[test]
 fn a_leader_that_reads_without_a_round_is_caught() {
-    assert_caught("reads_skip_their_round", 1, &[workload::STALE]);
+    assert_caught("reads_skip_their_round", &[workload::STALE]);
 }
 
 #[test]
 fn a_group_that_a_majority_forms_is_caught() {
-    assert_caught("a_majority_forms_a_group", 0, &["two groups"]);
+    assert_caught("a_majority_forms_a_group", &["two groups"]);
 }
