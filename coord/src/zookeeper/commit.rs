@@ -166,6 +166,8 @@ impl<'a> Commit<'a> {
                 }
                 Written::Refused(why) => refusal = format!(", the last for {why}"),
             }
+            let tags = self.large_values().into_iter().map(|(tag, _)| tag);
+            parts::check_staged(zk, tags.collect()).await?;
         }
         Err(contended(&format!("commit{refusal}")))
     }

@@ -15,10 +15,14 @@ use super::keyspace::Keyspace;
 use super::layout::{self, Id, LEASED, LEASES};
 use super::{ATTEMPTS_MAX, Result, commit, contended, read};
 use crate::lease::GRACE;
+use crate::metadata::TTL_SECONDS_MAX;
 use crate::{Lease, LeaseId, Txn};
 
 /// So many of the longest keys fit one request.
 const KEYS_PER_TXN: usize = 8;
+
+/// The longest that is granted, for a lease whose record is damaged. A renewal mends that.
+const UNREADABLE_TTL: Duration = Duration::from_secs(TTL_SECONDS_MAX);
 
 pub(super) async fn grant(space: &Keyspace, ttl: Duration) -> Result<Lease> {
     let lease = Lease::draw(ttl);
@@ -104,7 +108,8 @@ pub(super) async fn survey(space: &Keyspace) -> Result<(Vec<Term>, Vec<LeaseId>)
     let mut terms = Vec::new();
     for ((&id, path), node) in running.iter().zip(&paths).zip(nodes) {
         if let Some(node) = node {
-            let (ttl, renewals) = (layout::decode_lease(path, &node.data)?, node.stat.version);
+            let ttl = layout::decode_lease(path, &node.data).unwrap_or(UNREADABLE_TTL);
+            let renewals = node.stat.version;
             terms.push(Term { id, ttl, renewals });
         }
     }
@@ -122,18 +127,23 @@ struct Clock {
 }
 
 impl Clocks {
-    /// Returns the leases that are overdue. `served` is for how long the store has been in service
-    /// since the last survey, or `None` if it may have been down.
+    /// Returns the leases that are overdue. The store has surely been in service for `served` since
+    /// the last survey.
     ///
-    /// After that a holder needs time to find the store again. It gets that once between two
-    /// renewals, so that a store that keeps failing does not keep a dead node's lease for ever.
-    pub(super) fn advance(&mut self, terms: &[Term], served: Option<Duration>) -> Vec<Term> {
+    /// If it `may_have_failed` too, a holder needs time to find it again. It gets that once between
+    /// two renewals, so that a slow or flapping store does not keep a dead node's lease for ever.
+    pub(super) fn advance(
+        &mut self,
+        terms: &[Term],
+        served: Duration,
+        may_have_failed: bool,
+    ) -> Vec<Term> {
         let (mut before, mut overdue) = (std::mem::take(&mut self.0), Vec::new());
         for term in terms {
             let same = before.remove(&term.id);
             let mut clock = match same.filter(|clock| clock.renewals == term.renewals) {
                 Some(clock) => Clock {
-                    left: clock.left.saturating_sub(served.unwrap_or_default()),
+                    left: clock.left.saturating_sub(served),
                     ..clock
                 },
                 None => Clock {
@@ -142,7 +152,7 @@ impl Clocks {
                     is_excused: false,
                 },
             };
-            if served.is_none() && !clock.is_excused {
+            if may_have_failed && !clock.is_excused {
                 (clock.left, clock.is_excused) = (term.ttl + GRACE, true);
             }
             if clock.left.is_zero() {
@@ -165,7 +175,7 @@ mod tests {
         let (mut clocks, id, ttl) = (Clocks::default(), LeaseId(1), Duration::from_secs(3));
         surveys.into_iter().position(|(renewals, served)| {
             let term = [Term { id, ttl, renewals }];
-            clocks.advance(&term, served) == term
+            clocks.advance(&term, served.unwrap_or_default(), served.is_none()) == term
         })
     }
 
@@ -174,6 +184,18 @@ mod tests {
         assert_eq!(overdue_after([(0, SECOND); 9]), Some(3));
         assert_eq!(overdue_after((0..9).map(|n| (n.min(2), SECOND))), Some(5));
         assert_eq!(overdue_after((0..99).map(|n| (n / 3, SECOND))), None);
+    }
+
+    #[test]
+    fn a_lease_runs_out_although_every_survey_is_late() {
+        let (mut clocks, id, ttl) = (Clocks::default(), LeaseId(1), Duration::from_secs(3));
+        let term = [Term {
+            id,
+            ttl,
+            renewals: 0,
+        }];
+        let overdue = (0..99).find(|_| clocks.advance(&term, Duration::from_secs(1), true) == term);
+        assert_eq!(overdue, Some(3 + GRACE.as_secs()));
     }
 
     #[test]

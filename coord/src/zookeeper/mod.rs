@@ -98,8 +98,8 @@ impl ZooKeeper {
         let metadata = Metadata::new(Arc::new(Client {
             runtime,
             servers,
-            reads: Semaphore::new(READS_MAX),
-            commits: Semaphore::new(COMMITS_MAX),
+            reads: Arc::new(Semaphore::new(READS_MAX)),
+            commits: Arc::new(Semaphore::new(COMMITS_MAX)),
         }));
         Ok(Self {
             metadata,
@@ -115,14 +115,14 @@ impl ZooKeeper {
 struct Client {
     runtime: Handle,
     servers: Arc<Servers>,
-    reads: Semaphore,
-    commits: Semaphore,
+    reads: Arc<Semaphore>,
+    commits: Arc<Semaphore>,
 }
 
 impl Client {
     fn call<'a, T, F>(
         &'a self,
-        turns: Option<&'a Semaphore>,
+        turns: Option<&'a Arc<Semaphore>>,
         call: impl FnOnce(Arc<Keyspace>) -> F + Send + 'static,
     ) -> Answer<'a, T>
     where
@@ -139,11 +139,12 @@ impl Client {
         };
         let work = work.boxed();
         Box::pin(async move {
-            let _turn = match turns {
-                Some(turns) => Some(turns.acquire().await),
+            let turn = match turns {
+                Some(turns) => Some(turns.clone().acquire_owned().await),
                 None => None,
             };
-            let joined = self.runtime.spawn(work).await;
+            // The work goes on if the caller leaves, and keeps the turn.
+            let joined = self.runtime.spawn(work.inspect(|_| drop(turn))).await;
             joined.unwrap_or(Err(MetadataError::Closed))
         })
     }

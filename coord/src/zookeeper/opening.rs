@@ -76,6 +76,10 @@ pub(super) async fn open(
             return Err(replaced());
         }
         make_path(&outside, path, acls).await?;
+        // An operator may have made it, and rights to create and delete are the parent's.
+        if credentials.is_some() && is_open(&outside, path).await? {
+            outside.set_acl(path, &acls, None).await?;
+        }
         lay_out(&connection).await?;
     }
 
@@ -96,16 +100,19 @@ pub(super) async fn open(
     if known.is_some_and(|known| known != id) {
         return Err(replaced());
     }
-    if credentials.is_some() {
-        let (granted, _) = inside.get_acl(LAYOUT).await?;
-        if granted.iter().any(|acl| acl.scheme() == "world") {
-            return Err(Unfit::Denied(format!(
-                "{path} is open to everybody, so zookeeper.user would protect only what is \
-                 written from now on: restrict it first, with `setAcl -R`"
-            )));
-        }
+    if credentials.is_some() && (is_open(&outside, path).await? || is_open(&inside, LAYOUT).await?)
+    {
+        return Err(Unfit::Denied(format!(
+            "{path} is open to everybody, so zookeeper.user would protect only what is written \
+             from now on: restrict it first, with `setAcl -R`"
+        )));
     }
     Ok((connection, id))
+}
+
+async fn is_open(client: &Client, path: &str) -> Result<bool, Error> {
+    let (granted, _) = client.get_acl(path).await?;
+    Ok(granted.iter().any(|acl| acl.scheme() == "world"))
 }
 
 /// The nodes above the store's stay open, since others may share them.

@@ -25,11 +25,24 @@ pub(super) async fn stage(zk: &Connection, tag: Id, value: &[u8]) -> Result<()> 
         };
         let create = Operation::Create(layout::part_path(tag, part), layout::seal(&[bytes]));
         if !zk.write(&[mark, create]).await?.is_done() {
-            let reason = "a large value was discarded, since writing it took too long";
-            return Err(MetadataError::Unavailable(reason.to_owned()));
+            return Err(too_slow());
         }
     }
     Ok(())
+}
+
+/// Once one has been discarded, no attempt to adopt it can succeed.
+pub(super) async fn check_staged(zk: &Connection, tags: Vec<Id>) -> Result<()> {
+    let marks: Vec<_> = tags.into_iter().map(layout::staged_path).collect();
+    match zk.read(&marks).await?.iter().all(Option::is_some) {
+        true => Ok(()),
+        false => Err(too_slow()),
+    }
+}
+
+fn too_slow() -> MetadataError {
+    let reason = "a large value was discarded, since writing it took too long";
+    MetadataError::Unavailable(reason.to_owned())
 }
 
 pub(super) fn adopt(tag: Id) -> Operation {

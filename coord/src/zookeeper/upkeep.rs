@@ -40,17 +40,22 @@ async fn survey(
     let space = servers.keyspace().await?;
     let (terms, ended) = leases::survey(&space).await?;
     let through = Arc::downgrade(&space);
-    let unbroken = last.take().is_some_and(|(then, before)| {
-        before.ptr_eq(&through) && then.elapsed() < SURVEY_EVERY + STALL
-    });
+    let (served, may_have_failed) = match last.take() {
+        Some((then, before)) if before.ptr_eq(&through) => {
+            (SURVEY_EVERY, then.elapsed() >= SURVEY_EVERY + STALL)
+        }
+        _ => (Duration::ZERO, true),
+    };
     *last = Some((Instant::now(), through));
-    for term in clocks.advance(&terms, unbroken.then_some(SURVEY_EVERY)) {
-        leases::expire(&space, &term).await?;
+    // A damaged key of one lease must not keep the others' keys.
+    let mut result = Ok(());
+    for term in clocks.advance(&terms, served, may_have_failed) {
+        result = result.and(leases::expire(&space, &term).await);
     }
     for lease in ended {
-        leases::delete_keys(&space, lease).await?;
+        result = result.and(leases::delete_keys(&space, lease).await);
     }
-    Ok(())
+    result
 }
 
 pub(super) async fn tidy(servers: Arc<Servers>) {

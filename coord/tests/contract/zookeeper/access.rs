@@ -89,6 +89,8 @@ fn a_password_protects_every_node() {
             config("a", "open: sesame"),
             config("b", "\u{feff}open: sesame\r\n"),
         );
+        let open = CreateMode::Persistent.with_acls(Acls::anyone_all());
+        ensemble.raw(async |zk| zk.mkdir("/apps/safe", &open).await.unwrap());
         let writer = ZooKeeper::start(&ensemble.clients, "/apps/safe", &right).unwrap();
         let store = writer.metadata();
         answers(&store).await;
@@ -124,6 +126,12 @@ fn a_password_protects_every_node() {
             assert!(reason.contains("zookeeper.password_file"), "{reason}");
         }
         connect(&ensemble.clients).await;
+        let made = ZooKeeper::start(&ensemble.clients, "/made", &right).unwrap();
+        answers(&made.metadata()).await;
+        assert_eq!(
+            ensemble.raw(async |zk| zk.list_children("/made").await),
+            Err(Error::NoAuth)
+        );
         let reason = refusal(&ensemble, "", &right).await;
         assert!(reason.contains("/geminga is open to everybody"), "{reason}");
     };

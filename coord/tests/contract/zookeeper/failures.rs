@@ -147,8 +147,12 @@ fn others_finish_what_a_dead_client_left() {
             // It had revoked a lease but not deleted its keys,
             let lease = format!("/leases/{:016x}", ended.id.0);
             zk.delete(&lease, None).await.unwrap();
-            // staged a value,
+            // left a lease that nobody can read, and which must not hold up the others,
             let plain = CreateMode::Persistent.with_acls(Acls::anyone_all());
+            zk.create("/leases/0000000000000001", b"?", &plain)
+                .await
+                .unwrap();
+            // staged a value,
             let (mark, part) = ("/staged/0000000000000001", "/parts/01/0000000000000001");
             for path in [mark, part, &format!("{part}/1")] {
                 zk.create(path, &[], &plain).await.unwrap();
