@@ -110,6 +110,7 @@ class Cluster:
                 "--set=metrics.level=all",
                 "--set=storage.segment_bytes=4MiB",
                 "--set=storage.reserve_bytes=8MiB",
+                "--set=log.rollover_entries=100",
             )
             for index in range(3)
         ]
