@@ -133,7 +133,12 @@ impl Core {
 
     fn standing(&self) -> Standing {
         let (state, committed) = self.look(|it| (it.state, it.committed_membership_config.clone()));
-        let seats = committed.nodes().map(|(&id, node)| (id, node.addr.clone()));
+        // After a restart it may not know what was committed, and must not pass for one with no log.
+        let known = match committed.log_id() {
+            Some(_) => committed.clone(),
+            None => self.look(|metrics| metrics.membership_config.clone()),
+        };
+        let seats = known.nodes().map(|(&id, node)| (id, node.addr.clone()));
         Standing {
             member: self.id(),
             run: self.run,

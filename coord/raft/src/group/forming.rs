@@ -15,7 +15,7 @@ use super::timing::HEARTBEAT;
 use crate::network::Standing;
 
 /// For when a founder has lost its disk between its first two calls.
-pub(super) const STILLBORN: &str = "a group has begun to form and has no members yet; if its founder \
+const STILLBORN: &str = "a group has begun to form and has no members yet; if its founder \
     was emptied meanwhile, it holds nothing, so empty its other nodes too";
 
 /// The founders and their addresses.

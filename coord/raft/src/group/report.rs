@@ -11,7 +11,6 @@ use openraft::{RaftMetrics, ServerState};
 
 use super::Core;
 use super::elections::heard_at;
-use super::forming::STILLBORN;
 use super::timing::{GLANCE, RIVAL_MEMORY, SILENCE_MAX};
 use crate::types::Types;
 
@@ -291,7 +290,9 @@ impl Core {
         });
         let absent = Vec::from_iter(absent).join(", ");
         match (report.leader, absent.is_empty()) {
-            (None, _) if report.members.is_empty() => STILLBORN.to_owned(),
+            (None, _) if report.members.is_empty() => {
+                "this node has joined a group, and has been sent nothing yet".to_owned()
+            }
             (None, true) => "there is no leader".to_owned(),
             (None, false) => format!("there is no leader, which takes most members: {absent}"),
             (Some(leader), false) if leader == report.id => absent,

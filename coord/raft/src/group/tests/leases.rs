@@ -110,7 +110,10 @@ fn a_slow_disk_keeps_no_dead_lease_and_ends_no_living_one() {
     simulate(async || {
         let a = &Node::new("a");
         a.start([a]).await;
-        let living = grant(leader([a]).await, 1, SECOND).await;
+        leader([a]).await;
+        // A lease that is there when a leader first looks gets extra time.
+        time::sleep(SECOND).await;
+        let living = grant(a, 1, SECOND).await;
         let dead = grant(a, 2, TTL).await;
         for _ in 0..6 {
             // The state machine stands still, with a write behind it that every read waits for.
