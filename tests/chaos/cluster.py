@@ -236,29 +236,31 @@ class Cluster(Fleet):
     def bookies(self) -> dict[str, Any] | None:
         return fetch_json(self.having("broker")[0].host.address, 8080, "/geminga/v1/bookies", 10)
 
-    def await_whole(self) -> None:
+    def await_whole(self, under_load: bool = True) -> None:
         """Waits until the next disk may be lost, for as long as repair makes headway.
 
-        A ledger that has just closed often lacks its slowest copy, so under load there may be no
-        moment at which none does. It is enough that each bookie has had one.
+        A wiped bookie leaves the list once others have its ledgers, and each entry then has an ack
+        quorum of copies again. Under load no more can be asked: a ledger that has just closed often
+        lacks its slowest copy. Without load, no copy may be lacking.
         """
-        count, caught_up, fewest = len(self.having("bookie")), set(), math.inf
+        writable, fewest, is_whole = ["writable"] * len(self.having("bookie")), math.inf, False
 
         def headway() -> bool:
-            nonlocal fewest
+            nonlocal fewest, is_whole
             is_up = all(server.is_ready() for server in self.servers) and self.store.is_whole()
             if not (listed := is_up and self.bookies()):
                 return False
-            if [it["state"] for it in listed["bookies"]] == ["writable"] * count:
-                caught_up.update(
-                    it["id"] for it in listed["bookies"] if not it["incompleteLedgers"]
-                )
-            before, fewest = fewest, min(fewest, listed["underReplicatedLedgers"])
-            return fewest < before or len(caught_up) == count
+            states, short = (
+                [it["state"] for it in listed["bookies"]],
+                listed["underReplicatedLedgers"],
+            )
+            is_whole = states == writable and (under_load or short == 0)
+            before, fewest = fewest, min(fewest, short)
+            return is_whole or fewest < before
 
-        while len(caught_up) < count:
+        while not is_whole:
             try:
-                self._await(headway, "every member and every copy to be in place")
+                self._await(headway, "every member and bookie to be in place")
             except Failure as failure:
                 raise Failure(f"{failure}; the bookies are {self.bookies()}") from None
 

@@ -39,7 +39,9 @@ def wipe(options: Options) -> None:
             started = time.monotonic()
             cluster.start()
             cluster.await_whole()
-            say(f"every member and copy was in place {time.monotonic() - started:.1f} s after that")
+            say(
+                f"its old self had been replaced {time.monotonic() - started:.1f} s after its start"
+            )
         if survivors := founders & identities(cluster, options):
             raise Failure(f"these outlived their disks: {', '.join(sorted(survivors))}")
         say(f"none of the first {len(founders)} bookies and members is left")
@@ -47,5 +49,7 @@ def wipe(options: Options) -> None:
         rivals.stop()
         workload.verify()
         rivals.verify()
+        cluster.await_whole(under_load=False)
+        say("no ledger lacks a copy")
     if lost := sum(send.id is None for send in begun(workload.sends(), began, ended)):
         raise Failure(f"{lost} sends had no receipt, though two nodes were always up")
