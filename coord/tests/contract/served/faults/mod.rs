@@ -19,8 +19,7 @@ use super::rig::{Nodes, SECOND};
 
 const ROUNDS: usize = 8;
 
-/// Returns how many writes were applied.
-async fn run() -> usize {
+async fn form() -> Rc<Nodes> {
     // So short a log sends a snapshot, in pieces, to a member that was away for a moment.
     let limits = Limits {
         log_entries: [4, 16, 10_000][random::below(3) as usize],
@@ -30,6 +29,12 @@ async fn run() -> usize {
     let nodes = Rc::new(Nodes::plan(4, 3, limits));
     spawn(there_is_one_group_and_one_leader_in_a_term(nodes.clone()));
     nemesis::start_in_disorder(&nodes).await;
+    nodes
+}
+
+/// Returns how many writes were applied.
+async fn run() -> usize {
+    let nodes = form().await;
     let workload = Workload::start(&nodes).await;
     let nemesis = Nemesis::new(nodes, workload.clone());
     for _ in 0..ROUNDS {
@@ -68,9 +73,9 @@ fn a_group_keeps_its_promises_under_faults() {
 }
 
 /// Some seed must fail with one of the `symptoms`.
-fn assert_caught(bug: &'static str, symptoms: &[&str]) {
+fn assert_caught<F: Future>(run: fn() -> F, bug: &'static str, symptoms: &[&str]) {
     let caught = |&seed: &u64| {
-        let failure = catch_unwind(|| simulation(seed).plant(bug).run(run())).err();
+        let failure = catch_unwind(|| drop(simulation(seed).plant(bug).run(run()))).err();
         let message = failure.and_then(|failure| failure.downcast::<String>().ok());
         message.is_some_and(|message| symptoms.iter().any(|words| message.contains(words)))
     };
@@ -83,6 +88,7 @@ fn assert_caught(bug: &'static str, symptoms: &[&str]) {
 #[test]
 fn a_member_that_keeps_its_id_when_emptied_is_caught() {
     assert_caught(
+        run,
         "an_emptied_member_keeps_its_id",
         &[workload::STALE, workload::UNTRUE],
     );
@@ -90,15 +96,19 @@ fn a_member_that_keeps_its_id_when_emptied_is_caught() {
 
 #[test]
 fn a_group_that_remembers_no_outcomes_is_caught() {
-    assert_caught("outcomes_are_not_remembered", &[workload::UNTRUE]);
+    assert_caught(run, "outcomes_are_not_remembered", &[workload::UNTRUE]);
 }
 
 #[test]
 fn a_leader_that_reads_without_a_round_is_caught() {
-    assert_caught("reads_skip_their_round", &[workload::STALE]);
+    assert_caught(run, "reads_skip_their_round", &[workload::STALE]);
 }
 
 #[test]
 fn a_group_that_a_majority_forms_is_caught() {
-    assert_caught("a_majority_forms_a_group", &["two groups"]);
+    let only_form = || async {
+        let _ = time::timeout(6 * SECOND, form()).await;
+        time::sleep(SECOND).await;
+    };
+    assert_caught(only_form, "a_majority_forms_a_group", &["two groups"]);
 }
