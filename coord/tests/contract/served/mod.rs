@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures::future::{join_all, select};
 use geminga_raft::{Limits, StoreFile};
 use geminga_shard::sim::{self, Host};
-use geminga_shard::{Shards, ShardsConfig, random, time};
+use geminga_shard::{Shards, ShardsConfig, random, spawn, time};
 
 use self::rig::{Nodes, Port, SECOND};
 use crate::contract;
@@ -35,10 +35,15 @@ fn a_group_of_one_keeps_the_contract() {
 #[test]
 fn a_group_of_three_keeps_the_contract_while_its_leaders_change() {
     simulate(1, 3, async |nodes| {
-        // Slow enough that each part of the contract meets a fault.
+        // Slow at first, or much of the contract would be over before the first fault.
         for node in &nodes.0 {
             node.host.delay(Host::current(), Duration::from_millis(20));
         }
+        // Some seeds have socket buffers so small that the largest pages would never get through.
+        spawn(async {
+            time::sleep(2 * SECOND).await;
+            sim::heal_network();
+        });
         let unrest = async {
             for round in 0.. {
                 // Leaders must last a second or two for a lease to run out at all.
