@@ -87,8 +87,15 @@ fn assert_caught<F: Future>(run: fn() -> F, bug: &'static str, symptoms: &[&str]
 
 #[test]
 fn a_member_that_keeps_its_id_when_emptied_is_caught() {
+    // A run meets this fault in one seed of several.
+    let only_empty = || async {
+        let nodes = form().await;
+        let nemesis = Nemesis::new(nodes.clone(), Workload::start(&nodes).await);
+        nemesis.make_whole().await;
+        nemesis.empty_one_of_two_copies().await;
+    };
     assert_caught(
-        run,
+        only_empty,
         "an_emptied_member_keeps_its_id",
         &[workload::STALE, workload::UNTRUE],
     );

@@ -117,7 +117,7 @@ impl Nemesis {
     }
 
     /// The last writes are on the leader and one follower. That is emptied, and the leader dies.
-    async fn empty_one_of_two_copies(&self) {
+    pub async fn empty_one_of_two_copies(&self) {
         let (leader, mut followers) = (self.nodes.leader().await, self.members());
         followers.retain(|it| it.host != leader.host);
         followers[0].kill();
