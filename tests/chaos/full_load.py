@@ -18,8 +18,12 @@ CORES = 2
 # sockets; the others take single small messages, which load the shards.
 TOPICS_EACH = 12
 SHAPES = {"batched": ["--size=1KiB", "--batch-bytes=128KiB"], "single": ["--size=100B"]}
-# Several of them roll over and are deleted each second, which keeps the disk from filling.
-SETTINGS = {"log.rollover_bytes": "32MiB"}
+SETTINGS = {
+    # Several ledgers roll over and are deleted each second, which keeps the disk from filling.
+    "log.rollover_bytes": "32MiB",
+    # `geminga perf` ends when a broker sends it away, so no topic may move, even by plan.
+    "broker.balance_excluded_namespaces": "public/default",
+}
 FREE_BYTES_MIN = 4 << 30
 BUSY_SHARE_MIN = 0.9
 # Of the bytes published, each broker must have taken this share.
