@@ -81,20 +81,22 @@ impl Keeper {
         let working = spawn_background(async move {
             let outcome = self.perform(ledger, job).await;
             self.busy.borrow_mut().remove(&ledger);
-            outcome.unwrap_or_else(|error| {
-                self.complain(&error);
-                Outcome::Later
-            })
+            if let Err(error) = &outcome {
+                self.complain(ledger, error).await;
+            }
+            outcome.unwrap_or(Outcome::Later)
         });
         working.await
     }
 
-    fn complain(&self, error: &LedgerError) {
-        if self
-            .complained
-            .get()
-            .is_none_or(|at| at.elapsed() >= COMPLAINT_GAP)
-        {
+    /// A ledger that is trimmed during its repair seems to have lost every copy, which is no fault.
+    async fn complain(&self, ledger: LedgerId, error: &LedgerError) {
+        let complained = self.complained.get();
+        if complained.is_some_and(|at| at.elapsed() < COMPLAINT_GAP) {
+            return;
+        }
+        let record = LedgerRecord::fetch(&self.ledgers.0.metadata, ledger).await;
+        if !matches!(record, Ok(None)) {
             self.complained.set(Some(time::now()));
             tracing::warn!("a repair has failed, and will be tried again: {error}");
         }
@@ -223,7 +225,7 @@ impl OwnCopy<'_> {
                     Ok(_) => {}
                     // One entry that nobody can read must not keep the whole bookie in limbo.
                     Err(error) => {
-                        self.keeper.complain(&error);
+                        self.keeper.complain(self.ledger, &error).await;
                         fragment.doubtful.insert(position as u8, share.start);
                     }
                 }
