@@ -132,16 +132,16 @@ fn a_flipped_bit_never_reaches_a_client_and_any_harm_names_the_file() {
 /// Bugs that few seeds show, and the seed to try first. A change to the server may give every seed
 /// another course. The search then only takes longer, and prints the seed to put here.
 const LAST_CAUGHT_IN: [(&str, u64); 10] = [
-    ("a_marker_overtakes_messages", 17),
-    ("a_snapshot_takes_one_round", 89),
-    ("an_address_names_a_bookie", 34),
-    ("bookie_denies_what_it_has_lost", 53),
-    ("ensemble_change_ignores_recovery", 246),
-    ("failed_read_counts_as_absent", 39),
-    ("recovery_read_does_not_fence", 16),
-    ("recovery_starts_before_the_last_fragment", 147),
-    ("replaced_member_keeps_its_votes", 64),
-    ("snapshots_leave_transactions_out", 21),
+    ("a_marker_overtakes_messages", 36),
+    ("a_snapshot_takes_one_round", 9),
+    ("an_address_names_a_bookie", 62),
+    ("bookie_denies_what_it_has_lost", 52),
+    ("ensemble_change_ignores_recovery", 411),
+    ("failed_read_counts_as_absent", 74),
+    ("recovery_read_does_not_fence", 26),
+    ("recovery_starts_before_the_last_fragment", 287),
+    ("replaced_member_keeps_its_votes", 442),
+    ("snapshots_leave_transactions_out", 3),
 ];
 
 /// Some seed must fail, with a message that holds one of the `symptoms`.
