@@ -1,0 +1,1 @@
+//! The proxy role: one address in front of a cluster.

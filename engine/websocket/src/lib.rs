@@ -1,0 +1,1 @@
+//! Pulsar's WebSocket producer, consumer and reader.
