@@ -3,10 +3,13 @@
 use bytes::Bytes;
 
 use super::{AckTarget, BatchPosition, ClientError, MessageId, ack};
+use crate::pulsar::compression::decompress;
 use crate::pulsar::message::{self, MessageError, Summary};
-use crate::pulsar::proto::{
-    CommandMessage, CompressionType, KeyValue, MessageMetadata, SingleMessageMetadata,
-};
+use crate::pulsar::proto::{CommandMessage, KeyValue, MessageMetadata, SingleMessageMetadata};
+
+/// For an entry once it is decompressed. Stock clients batch 128 KiB, so one that claims more than
+/// this is likelier a bomb.
+const BODY_BYTES_MAX: usize = 128 << 20;
 
 /// Stock clients stop at 1,000. An unpacked message takes up to 30 times its packed size.
 const BATCH_MESSAGES_MAX: i32 = 1 << 20;
@@ -33,6 +36,7 @@ pub struct Message {
     pub key_is_base64: bool,
     /// Whether the producer sent no value, as opposed to an empty one.
     pub is_null: bool,
+    pub event_time: Option<u64>,
     pub properties: Vec<KeyValue>,
     pub payload: Bytes,
 }
@@ -76,62 +80,42 @@ impl Delivery {
         })
     }
 
-    /// The messages still to be handled, from an entry that is not compressed.
+    /// The messages still to be handled, from an entry that is not encrypted.
     pub fn messages(&self) -> Result<Vec<Message>, ClientError> {
-        self.messages_with(|_, _| Err(self.unsupported("compressed")))
+        let (metadata, messages) = self.unpack(BODY_BYTES_MAX)?;
+        match metadata.encryption_keys[..] {
+            [] => Ok(messages),
+            _ => Err(self.unsupported("encrypted")),
+        }
     }
 
-    /// The messages still to be handled. A compressed body goes through `decompress`.
-    pub fn messages_with<E: From<ClientError>>(
+    /// The entry's metadata and the messages still to be handled, unless they would decompress to
+    /// more than `body_bytes_max`. Encryption covers compression and batching, so an encrypted
+    /// entry is one message, with the body as it was sent.
+    pub fn unpack(
         &self,
-        decompress: impl FnOnce(&MessageMetadata, &[u8]) -> Result<Bytes, E>,
-    ) -> Result<Vec<Message>, E> {
+        body_bytes_max: usize,
+    ) -> Result<(MessageMetadata, Vec<Message>), ClientError> {
         let (metadata, mut body) = self.open()?;
-        if !metadata.encryption_keys.is_empty() {
-            return Err(self.unsupported("encrypted").into());
-        }
-        if metadata.num_messages_in_batch() > BATCH_MESSAGES_MAX {
-            return Err(self.unsupported("a batch of over a million").into());
-        }
         if metadata.num_chunks_from_msg() > 1 {
-            return Err(self.unsupported("a chunk of a larger message").into());
+            return Err(self.unsupported("a chunk of a larger message"));
         }
-        if metadata
-            .compression
-            .is_some_and(|codec| codec != CompressionType::None as i32)
-        {
-            body = decompress(&metadata, &body)?;
+        let is_sealed = !metadata.encryption_keys.is_empty();
+        if !is_sealed {
+            body = decompress(&metadata, &body, body_bytes_max)
+                .map_err(|cause| ClientError::BadCompression { id: self.id, cause })?;
         }
-        Ok(self
-            .split(metadata, body)
-            .map_err(|cause| self.bad(cause))?)
+        let messages = match metadata.num_messages_in_batch.filter(|_| !is_sealed) {
+            None => vec![self.message(None, own_part(&metadata), body)],
+            Some(size) if size > BATCH_MESSAGES_MAX => {
+                return Err(self.unsupported("a batch of over a million"));
+            }
+            Some(size) => self.split(size, body).map_err(|cause| self.bad(cause))?,
+        };
+        Ok((metadata, messages))
     }
 
-    fn split(
-        &self,
-        metadata: MessageMetadata,
-        mut body: Bytes,
-    ) -> Result<Vec<Message>, MessageError> {
-        let message = |batch, single: SingleMessageMetadata, payload| Message {
-            id: self.id,
-            batch,
-            redelivery_count: self.redelivery_count,
-            key_is_base64: single.partition_key_b64_encoded(),
-            is_null: single.null_value(),
-            key: single.partition_key,
-            properties: single.properties,
-            payload,
-        };
-        let Some(size) = metadata.num_messages_in_batch else {
-            let single = SingleMessageMetadata {
-                partition_key: metadata.partition_key,
-                partition_key_b64_encoded: metadata.partition_key_b64_encoded,
-                null_value: metadata.null_value,
-                properties: metadata.properties,
-                ..SingleMessageMetadata::default()
-            };
-            return Ok(vec![message(None, single, body)]);
-        };
+    fn split(&self, size: i32, mut body: Bytes) -> Result<Vec<Message>, MessageError> {
         let size = u32::try_from(size).map_err(|_| MessageError::Malformed)?;
         // Not reserved from `size`: only the body can vouch for that many.
         let mut messages = Vec::new();
@@ -139,10 +123,29 @@ impl Delivery {
             let (single, payload) = message::pop_from_batch(&mut body)?;
             if ack::is_unacked(&self.ack_set, index) && !single.compacted_out() {
                 let batch = Some(BatchPosition { index, size });
-                messages.push(message(batch, single, payload));
+                messages.push(self.message(batch, single, payload));
             }
         }
         Ok(messages)
+    }
+
+    fn message(
+        &self,
+        batch: Option<BatchPosition>,
+        single: SingleMessageMetadata,
+        payload: Bytes,
+    ) -> Message {
+        Message {
+            id: self.id,
+            batch,
+            redelivery_count: self.redelivery_count,
+            key_is_base64: single.partition_key_b64_encoded(),
+            is_null: single.null_value(),
+            event_time: single.event_time.filter(|&time| time != 0),
+            key: single.partition_key,
+            properties: single.properties,
+            payload,
+        }
     }
 
     fn bad(&self, cause: MessageError) -> ClientError {
@@ -151,5 +154,17 @@ impl Delivery {
 
     pub(super) fn unsupported(&self, form: &'static str) -> ClientError {
         ClientError::UnsupportedEntry { id: self.id, form }
+    }
+}
+
+/// What an entry that is no batch says of its one message.
+fn own_part(metadata: &MessageMetadata) -> SingleMessageMetadata {
+    SingleMessageMetadata {
+        partition_key: metadata.partition_key.clone(),
+        partition_key_b64_encoded: metadata.partition_key_b64_encoded,
+        null_value: metadata.null_value,
+        event_time: metadata.event_time,
+        properties: metadata.properties.clone(),
+        ..SingleMessageMetadata::default()
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::MessageId;
+use crate::pulsar::compression::CompressionError;
 use crate::pulsar::message::MessageError;
 use crate::pulsar::proto::ServerError;
 
@@ -45,6 +46,12 @@ pub enum ClientError {
     /// The entry is skipped unacknowledged, and the consumer goes on.
     #[error("entry {id} is unreadable: {cause}")]
     BadEntry { id: MessageId, cause: MessageError },
+    /// The entry is skipped unacknowledged, and the consumer goes on.
+    #[error("cannot decompress entry {id}: {cause}")]
+    BadCompression {
+        id: MessageId,
+        cause: CompressionError,
+    },
     /// The entry is skipped unacknowledged, and the consumer goes on.
     #[error("entry {id} is {form}, which this client cannot read")]
     UnsupportedEntry { id: MessageId, form: &'static str },

@@ -10,7 +10,6 @@ use futures::future::try_join_all;
 use geminga_netproto::client::{
     AckTarget, Assembled, Assembler, ClientError, Consumer, Delivery, Message,
 };
-use geminga_netproto::pulsar::compression::decompress;
 use geminga_netproto::pulsar::proto::MessageMetadata;
 
 use super::Style;
@@ -210,28 +209,10 @@ impl Printer {
 }
 
 pub(super) fn unpack(delivery: &Delivery, style: Style) -> Result<(MessageMetadata, Vec<Message>)> {
-    let (id, (metadata, body)) = (delivery.id, delivery.open()?);
-    let Some(key) = metadata.encryption_keys.first() else {
-        let messages = delivery.messages_with(|metadata, compressed| {
-            decompress(metadata, &body.slice_ref(compressed), BODY_BYTES_MAX)
-                .with_context(|| format!("cannot decompress entry {id}"))
-        })?;
-        return Ok((metadata, messages));
-    };
-    if !style.raw {
-        let key = key.key.chars().take(100).collect::<String>();
+    let (metadata, messages) = delivery.unpack(BODY_BYTES_MAX)?;
+    if let Some(key) = metadata.encryption_keys.first().filter(|_| !style.raw) {
+        let (id, key) = (delivery.id, key.key.chars().take(100).collect::<String>());
         bail!("entry {id} is encrypted with the key {key:?}; --raw prints it as it is");
     }
-    // Encryption covers a batch as a whole.
-    let sealed = Message {
-        id,
-        batch: None,
-        redelivery_count: delivery.redelivery_count,
-        key: metadata.partition_key.clone(),
-        key_is_base64: metadata.partition_key_b64_encoded(),
-        is_null: false,
-        properties: metadata.properties.clone(),
-        payload: body,
-    };
-    Ok((metadata, vec![sealed]))
+    Ok((metadata, messages))
 }

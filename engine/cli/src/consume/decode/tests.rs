@@ -91,6 +91,7 @@ fn message(payload: &[u8]) -> Message {
         key: Some("AAc=".into()),
         key_is_base64: true,
         is_null: false,
+        event_time: None,
         properties: Vec::new(),
         payload: payload.to_vec().into(),
     }
