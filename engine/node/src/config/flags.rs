@@ -41,6 +41,9 @@ pub struct Flags {
     /// The memory budget, such as 512MiB [default: 256MiB a shard]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
+    /// Either uring, or the slower epoll where io_uring is denied [default: uring]
+    #[arg(long, value_name = "NAME")]
+    io: Option<String>,
     /// The cluster's name [default: standalone]
     #[arg(long, value_name = "NAME")]
     cluster_name: Option<String>,

@@ -28,7 +28,7 @@ pub(crate) use self::flags::StoreFlags;
 pub(crate) use self::resources::Resources;
 use self::sources::{Given, Setting};
 use self::tls::TlsKeys;
-use self::values::{BindAddress, ClusterName, CpuList, Host, LogLevel};
+use self::values::{BindAddress, ClusterName, CpuList, Host, IoName, LogLevel};
 use crate::machine::Machine;
 
 macro_rules! profiles {
@@ -65,6 +65,9 @@ pub(crate) struct Keys {
     pub shards: Option<usize>,
     pub cpus: Option<CpuList>,
     pub memory: Option<ByteSize>,
+    /// How shards wait for sockets and disks: `uring`, or `epoll` where io_uring is denied. The
+    /// second is slower and just as durable. Neither ever falls back to the other.
+    pub io: IoName,
     pub cluster_name: ClusterName,
     pub log_level: LogLevel,
     pub roles: Option<Roles>,
@@ -102,6 +105,7 @@ impl Default for Keys {
             shards: None,
             cpus: None,
             memory: None,
+            io: IoName::Uring,
             cluster_name: ClusterName("standalone".to_owned()),
             log_level: LogLevel::Info,
             roles: None,

@@ -28,6 +28,13 @@ impl From<LogLevel> for Level {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IoName {
+    Uring,
+    Epoll,
+}
+
 /// CPU numbers, each once and in the order given: `"0-3,8"`, `[0, 1]` or `2`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
