@@ -18,12 +18,12 @@ const MESSAGE_BYTES: usize = 100_000;
 /// More than any disk here holds, so that a limit which fails to bite ends the test.
 const MESSAGES_MAX: usize = 10_000;
 
-/// With `GEMINGA_TEST_SMALL_DISK`, as in CI, that file system fills. Otherwise `capacity` does.
+/// With `GEMINGA_TEST_SMALL_DISK`, as in CI, that file system fills. Otherwise `capacity_bytes` does.
 #[test]
 fn a_full_disk_drains_and_recovers() {
     let (data, limit) = match std::env::var_os("GEMINGA_TEST_SMALL_DISK") {
         Some(mount) => (TempDir::new_in(mount).unwrap(), None),
-        None => (scratch(), Some("--set=storage.capacity=200MiB")),
+        None => (scratch(), Some("--set=storage.capacity_bytes=200MiB")),
     };
     let command = |data: &Path| -> Command {
         let mut command = standalone(data);

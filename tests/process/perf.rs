@@ -274,7 +274,7 @@ fn perf_quorum_cleans_up_after_any_signal_and_touches_nothing_of_the_users() {
 
 #[test]
 fn neither_tool_fills_a_small_disk() {
-    let flags = ["--set", "storage.capacity=64MiB"];
+    let flags = ["--set", "storage.capacity_bytes=64MiB"];
     let cluster = Cluster::start(&["coord,broker,bookie", "bookie", "bookie"], &flags);
     let endless = "--duration 1h --size 64KiB";
     let (code, report) = outcome(ledger(&cluster, &format!("{endless} --warm-up 1h")));

@@ -170,7 +170,7 @@ fn unsubscribed_messages_stay_ten_minutes_after_their_topic_unloads() {
 #[test]
 fn a_full_disk_takes_no_topic_but_a_subscription_and_drops_a_producer_that_stays() {
     let small = |options: &mut geminga::standalone::Options| {
-        options.storage.capacity = bytesize::ByteSize::mib(4)
+        options.storage.capacity_bytes = bytesize::ByteSize::mib(4)
     };
     scenario_with(small, async |server| {
         let mut client = server.connect().await;

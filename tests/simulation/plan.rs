@@ -168,7 +168,7 @@ pub fn draw_options(host: Host, partitions: u32) -> Options {
         recycled_segments: pick(&[0, 1, 3]),
         reorder_below_run_bytes: ByteSize::kib(pick(&[4, 64])),
         reorder_delay_ms: pick(&[0, 0, 20, 500]),
-        capacity: ByteSize::mib(pick(&[0, 0, 0, 5])),
+        capacity_bytes: ByteSize::mib(pick(&[0, 0, 0, 5])),
         ..geminga_bookie::Config::tiny()
     };
     let log = geminga_log::Config {

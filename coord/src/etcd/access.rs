@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
+use documented::DocumentedFields;
 use geminga_netproto::tls::{ClientFiles, Connector, FileError, pem};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
@@ -10,14 +11,20 @@ use super::{StartError, wire};
 use crate::password;
 
 /// The `[etcd]` table of the configuration.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize, DocumentedFields,
+)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Turns TLS on.
+    /// The CAs of etcd's members. Turns on TLS to them.
     pub ca_file: Option<PathBuf>,
+    /// A certificate to show to etcd.
     pub cert_file: Option<PathBuf>,
+    /// The key of `etcd.cert_file`.
     pub key_file: Option<PathBuf>,
+    /// A user of etcd.
     pub user: Option<String>,
+    /// A file with the password of `etcd.user`.
     pub password_file: Option<PathBuf>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use documented::DocumentedFields;
 use geminga_netproto::tls::FileError;
 
 use crate::password;
@@ -12,10 +13,15 @@ pub(super) const DEFAULT_PATH: &str = "/geminga";
 const PATH_BYTES_MAX: usize = 128;
 
 /// The `[zookeeper]` table of the configuration.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize, DocumentedFields,
+)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// A name for ZooKeeper's `digest` scheme, which then [protects](zookeeper.md#a-password) the
+    /// store.
     pub user: Option<String>,
+    /// A file with the password of `zookeeper.user`.
     pub password_file: Option<PathBuf>,
 }
 

@@ -3,30 +3,44 @@
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use documented::DocumentedFields;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{ROLE_BYTES_MAX, is_role};
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// A secret key. Turns on HS256, HS384 and HS512 tokens.
     pub token_secret_file: Option<PathBuf>,
+    /// Public keys, in PEM or DER. Turns on tokens signed with their private keys.
     pub token_public_key_file: Option<PathBuf>,
-    /// A file or a URL.
+    /// A JSON Web Key Set, as a file or a URL. Turns on tokens signed with its keys.
     pub token_jwks: Option<String>,
+    /// The CAs to trust for the URL in `auth.token_jwks`; by default the system's.
     pub token_jwks_ca_file: Option<PathBuf>,
+    /// How often the URL in `auth.token_jwks` is fetched, besides when a token names an unknown
+    /// key.
     pub token_jwks_refresh_seconds: NonZeroU32,
+    /// What a token's `aud` must be or contain.
     pub token_audience: Option<String>,
+    /// What a token's `iss` must be.
     pub token_issuer: Option<String>,
+    /// The claim that holds the role.
     pub token_role_claim: String,
+    /// Slack for `exp` and `nbf`.
     pub token_clock_skew_seconds: u32,
+    /// Users and their password hashes. Turns on basic authentication.
     pub htpasswd_file: Option<PathBuf>,
-    /// Whether the common name of a certificate that TLS has verified is a role.
+    /// Take a client certificate's common name for its role. Needs `tls.client_ca_file`.
     pub certificates: bool,
+    /// Roles that may do [everything](security.md#who-may-do-what), as a list or with commas.
     #[serde(deserialize_with = "roles")]
     pub superuser_roles: Vec<String>,
+    /// Roles that may read `/metrics`.
     #[serde(deserialize_with = "roles")]
     pub metrics_roles: Vec<String>,
+    /// The role of a client that shows no credentials. Without it, such a client is refused.
     pub anonymous_role: Option<String>,
 }
 

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use geminga_log::OffloadRules;
 use geminga_netproto::pulsar::FRAME_PADDING_BYTES;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::policy::{Compatibility, InactiveMode};
 use crate::transaction::coordinator;
@@ -22,31 +23,26 @@ pub(crate) const BATCH_MESSAGES_MAX: u32 = 1 << 20;
 
 const DELAYED_IN_MEMORY_MAX: usize = 262_144;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The largest message, or batch, that clients are told they may send.
+    /// The largest message or batch that clients may send: 2 KiB above Pulsar's default, which [its
+    /// replicator needs](migrating.md#1-prepare-geminga). Go clients drop the connection on a
+    /// larger one, so do not lower it below a message that is still stored.
+    #[serde(serialize_with = "exactly")]
     pub max_message_bytes: ByteSize,
     /// A connection silent this long is pinged, and closed after as long again.
     pub keep_alive_seconds: u32,
-    /// Whether producing to or subscribing to a missing topic creates it.
-    pub auto_create_topics: bool,
-    /// Partitions of an auto-created topic; 0 makes a plain topic.
-    pub auto_create_partitions: u32,
-    /// Whether a consumer may create a durable subscription.
-    pub auto_create_subscriptions: bool,
-    /// Further connections to the binary port are closed at once.
+    /// Further connections to `port` are closed at once. It is lowered to fit the [limit on open
+    /// files](configuration.md#open-files).
     pub max_connections: usize,
-    /// Shared and Key_Shared stop delivering at this many unacked messages, and resume at half.
-    pub max_unacked_per_consumer: u64,
-    /// The same, over all the consumers of a subscription.
-    pub max_unacked_per_subscription: u64,
     /// Whether Key_Shared assigns keys by a hash ring, or else by splitting ranges.
     pub key_shared_consistent_hashing: bool,
-    /// A topic without producers or consumers is unloaded after this long.
+    /// A topic without producers or consumers leaves memory after this long, or sooner if more than
+    /// 40 topics are loaded for each MiB of `--memory`. Its messages stay.
     pub idle_topic_seconds: u32,
     /// Delayed messages that a subscription indexes in memory before it writes that part of the
-    /// index to storage.
+    /// index to storage; at most 262,144.
     pub delayed_in_memory: usize,
     /// Whether compaction keeps messages that have no key.
     pub compaction_keeps_keyless: bool,
@@ -55,31 +51,64 @@ pub struct Config {
     /// A compacted topic without a threshold is compacted again once this much follows its view,
     /// and more than the view holds.
     pub compaction_tail_bytes: ByteSize,
-    /// Namespaces, separated by commas, whose bundles are never moved to even the load.
+    /// Namespaces, with commas between, whose bundles are never moved or split to even the load.
     pub balance_excluded_namespaces: Option<String>,
-
-    // The rest are what policies are where none is set. Zero means no limit, or never.
-    /// Consumed data is kept within both of these. Here -1 means no limit, and 0 keeps nothing.
+    /// Whether producing or subscribing to a missing topic creates it.
+    pub auto_create_topics: bool,
+    /// The partitions of a topic that is created in this way, up to 100,000; 0 makes a plain topic.
+    pub auto_create_partitions: u32,
+    /// Whether a consumer may create a durable subscription.
+    pub auto_create_subscriptions: bool,
+    /// Shared and Key_Shared stop delivering to a consumer with this many unacked messages, and
+    /// resume at half. At least 1.
+    pub max_unacked_per_consumer: u64,
+    /// Shared and Key_Shared stop delivering when all of a subscription's consumers together have
+    /// this many unacked messages. At least 1.
+    pub max_unacked_per_subscription: u64,
+    /// Consumed messages are kept for this long, within `broker.retention_mib`. -1 means no limit,
+    /// and 0 keeps nothing.
     pub retention_seconds: i64,
+    /// Each topic keeps up to this many MiB of consumed messages, within
+    /// `broker.retention_seconds`. -1 means no limit, and 0 keeps nothing.
     pub retention_mib: i64,
+    /// An unacked message expires at this age.
     pub message_ttl_seconds: u32,
+    /// Whether a message that repeats its producer's sequence id is dropped.
     pub deduplication: bool,
+    /// The time between snapshots of the sequence ids.
     pub deduplication_snapshot_seconds: u32,
+    /// Whether Shared and Key_Shared hold a message until its delivery time.
     pub delayed_delivery: bool,
+    /// A message with a longer delay is refused.
     pub max_delivery_delay_ms: u64,
-    pub compaction_threshold_bytes: u64,
+    /// A topic is compacted once this much has been published since the last time.
+    pub compaction_threshold_bytes: ByteSize,
+    /// Whether topics that nobody uses are deleted. Pulsar's default is `true`.
     pub delete_inactive_topics: bool,
+    /// `delete_when_no_subscriptions`, or `delete_when_subscriptions_caught_up`, under which only a
+    /// backlog keeps a topic.
     pub inactive_topic_mode: InactiveMode,
+    /// How long a topic must have been unused to count as inactive; 0 does not wait.
     pub inactive_topic_seconds: u32,
+    /// A subscription without consumers is deleted after this long.
     pub subscription_expiry_seconds: u64,
+    /// Further producers are refused.
     pub max_producers_per_topic: u32,
+    /// Further consumers are refused.
     pub max_consumers_per_topic: u32,
+    /// Further consumers of that subscription are refused.
     pub max_consumers_per_subscription: u32,
+    /// Further subscriptions are refused.
     pub max_subscriptions_per_topic: u32,
+    /// Further topics are refused. Each partition counts as one.
     pub max_topics_per_namespace: u32,
+    /// Whether producers must encrypt their messages.
     pub encryption_required: bool,
+    /// What a new [schema](schemas.md) must have in common with earlier ones.
     pub schema_compatibility: Compatibility,
+    /// Whether producers may add schemas.
     pub schema_auto_update: bool,
+    /// Whether a topic that has a schema refuses producers without one.
     pub schema_required: bool,
     /// It comes from the `[offload]` table.
     #[serde(skip)]
@@ -87,6 +116,11 @@ pub struct Config {
     /// The `[transactions]` table.
     #[serde(skip)]
     pub transactions: coordinator::Config,
+}
+
+/// `ByteSize` would round the default to "5.0 MiB".
+fn exactly<S: Serializer>(size: &ByteSize, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(&format_args!("{}KiB", size.as_u64() as f64 / 1024.0))
 }
 
 impl Default for Config {
@@ -115,7 +149,7 @@ impl Default for Config {
             deduplication_snapshot_seconds: 120,
             delayed_delivery: true,
             max_delivery_delay_ms: 0,
-            compaction_threshold_bytes: 0,
+            compaction_threshold_bytes: ByteSize(0),
             delete_inactive_topics: false,
             inactive_topic_mode: InactiveMode::default(),
             inactive_topic_seconds: 60,

@@ -1,10 +1,11 @@
 //! The `geminga` command line.
 
 use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use geminga::config::{Config, Flags};
+use geminga::config::{Config, Flags, reference};
 use geminga::server;
 
 /// glibc's allocator cannot reuse page-aligned buffers, and scatters the state of a topic.
@@ -40,6 +41,8 @@ enum Command {
     Inspect(geminga_cli::InspectArgs),
     /// Move a stopped node's journal to another directory or device
     MoveJournal(geminga_cli::MoveJournalArgs),
+    /// List every setting of a server, with its default and its meaning
+    Settings,
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -57,6 +60,15 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Token(args) => geminga_cli::token(args),
         Command::Inspect(args) => geminga_cli::inspect(args),
         Command::MoveJournal(args) => geminga_cli::move_journal(args),
+        Command::Settings => print(&reference()?),
+    }
+}
+
+/// A reader such as `head` may leave early.
+fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }
 

@@ -5,37 +5,48 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use geminga_log::OffloadRules;
 use serde::{Deserialize, Serialize};
 
 use crate::location::{Endpoint, Location, Service};
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Where ledgers go, unless a policy names another bucket.
+    /// Where closed ledgers go: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX`, `az://CONTAINER/PREFIX`
+    /// or `file:///DIRECTORY`.
     pub url: Option<Location>,
+    /// A server for that bucket other than the cloud's own, as an `https://` or `http://` URL.
     pub endpoint: Option<Endpoint>,
+    /// An S3 bucket's region; by default that of AWS's variables, or us-east-1.
     pub region: Option<String>,
     /// The id of an S3 key.
     pub access_key_id: Option<String>,
     /// An Azure storage account.
     pub account: Option<String>,
-    /// The secret of that key, the key of that account, or a Google service account's JSON.
+    /// A file with the secret of `offload.access_key_id`, the key of `offload.account`, or a Google
+    /// service account's JSON.
     pub secret_file: Option<PathBuf>,
-    /// Whether a cloud's metadata service may be asked for credentials.
+    /// Whether, without a key, the cloud may be asked for the machine's or the workload's
+    /// credentials.
     pub instance_credentials: bool,
+    /// The CAs to trust for a store; by default the system's.
     pub ca_file: Option<PathBuf>,
-    /// For one request.
+    /// The longest that one request may take.
     pub timeout_seconds: NonZeroU32,
-    /// A ledger is cut into objects of about this size.
+    /// A ledger is cut into objects of about this size, and at most a 32nd of a shard's buffers: 5
+    /// MiB with 256 MiB of `memory` a shard.
     pub object_bytes: ByteSize,
-    /// The most that one reader has requested or holds.
+    /// The most that one reader of offloaded ledgers has requested or holds. A shard's readers
+    /// share about a ninth of its buffers for this.
     pub read_ahead_bytes: ByteSize,
-
-    // The rest are what policies are where none is set.
+    /// Where no policy is set, each topic keeps this much on the bookies, and older ledgers are
+    /// offloaded.
     pub threshold_bytes: Option<ByteSize>,
+    /// Where no policy is set, a ledger is offloaded this long after it was closed.
     pub threshold_seconds: Option<u32>,
+    /// Where no policy is set, the bookies keep an offloaded ledger for this long.
     pub deletion_lag_seconds: u32,
 }
 

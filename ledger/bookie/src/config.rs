@@ -5,42 +5,50 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use geminga_journal::block;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The size of a journal segment, the unit in which disk space is taken and returned.
+    /// The unit in which disk space is taken and returned, from 64 KiB to 1 GiB; scaled down on a
+    /// small disk.
     pub segment_bytes: ByteSize,
-    /// The largest journal write, unless one entry is larger.
+    /// The largest journal write, unless one entry is larger; from 4 KiB to 16 MiB.
     pub batch_bytes: ByteSize,
-    /// How many full batches a shard may be writing at once.
+    /// Full batches that a shard may be writing at once, from 1 to 64.
     pub batches_in_flight: usize,
-    /// Whether to write filler to segments under light load, which makes small writes quicker.
+    /// Whether to write filler to segments under light load, which makes small synced writes
+    /// quicker.
     pub prewrite: bool,
     /// The largest batch that counts as light load.
     pub small_batch_bytes: ByteSize,
-    /// How many freed segments to keep for reuse, for each shard.
+    /// Freed segments that each shard keeps to write over.
     pub recycled_segments: usize,
     /// How long the journal is idle before it records that its last batch was durable.
     pub idle_watermark_ms: u64,
-    /// A sealed segment is rewritten when less than this share of it is live.
+    /// A sealed segment is rewritten once less than this share of it is live; at most 85.
     pub move_below_live_percent: u8,
-    /// How long a mostly dead segment waits before it is rewritten, unless the disk is full.
+    /// How long such a segment waits first, unless the disk is full. Once one has waited ten times
+    /// as long, the mover stops resting.
     pub move_delay_ms: u64,
-    /// A sealed segment is rewritten in ledger order if its ledgers lie in runs shorter than this;
-    /// 0 for never.
+    /// A sealed segment whose ledgers lie in runs shorter than this is rewritten in ledger order,
+    /// once. At most 1 MiB; 0 for never.
     pub reorder_below_run_bytes: ByteSize,
-    /// How long such a segment must first have lasted; ten times that while a backlog is read.
+    /// How long such a segment must first have lasted. While a backlog is being read, ten times as
+    /// long.
     pub reorder_delay_ms: u64,
-    /// Space held back so that a full disk can still be drained.
+    /// Space held back so that a full disk can still take acks and be drained. At least twice
+    /// `segment_bytes`; scaled down on a small disk.
     pub reserve_bytes: ByteSize,
-    /// The most that a storage directory may hold, the reserve included; 0 for no limit.
-    pub capacity: ByteSize,
-    /// How much a shard may be reading from segments at once.
+    /// The most that a storage directory may hold, the reserve included; 0 leaves only the file
+    /// system's limit. When it is full, producers are refused until consumers have drained it.
+    pub capacity_bytes: ByteSize,
+    /// How much a shard may be reading at once, from 4 KiB to 1 GiB.
     pub read_bytes_in_flight: ByteSize,
-    /// The same while producers write to the shard, unless their own batches are larger.
+    /// How much a shard may be reading at once while producers write to it, unless their batches
+    /// are larger. Raising it drains a backlog sooner and delays receipts more.
     pub read_bytes_beside_appends: ByteSize,
 }
 
@@ -59,7 +67,7 @@ impl Default for Config {
             reorder_below_run_bytes: ByteSize::kib(16),
             reorder_delay_ms: 60_000,
             reserve_bytes: ByteSize::mib(128),
-            capacity: ByteSize(0),
+            capacity_bytes: ByteSize(0),
             read_bytes_in_flight: ByteSize::mib(4),
             read_bytes_beside_appends: ByteSize::kib(512),
         }

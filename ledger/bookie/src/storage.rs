@@ -134,7 +134,7 @@ impl Storage {
 
 async fn usable_bytes(dir: &Path, options: &Options) -> Result<u64, OpenError> {
     let total = fs::space(dir).await.doing("measure", dir)?.total;
-    let usable = match options.config.capacity.as_u64() {
+    let usable = match options.config.capacity_bytes.as_u64() {
         0 => total,
         capacity => total.min(capacity),
     };
@@ -142,7 +142,7 @@ async fn usable_bytes(dir: &Path, options: &Options) -> Result<u64, OpenError> {
     if usable < needed {
         return Err(OpenError::Directory(format!(
             "{} may hold {}, and {} shards need at least {}: use a larger disk or \
-             storage.capacity, or fewer --shards",
+             storage.capacity_bytes, or fewer --shards",
             dir.display(),
             ByteSize(usable),
             options.shards,

@@ -1,31 +1,36 @@
 //! The `[log]` table of the configuration.
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// A ledger is closed once its payloads reach this size. Space comes back a whole ledger at a
     /// time, and each rollover pauses the topic for one metadata commit.
     pub rollover_bytes: ByteSize,
-    /// A ledger is closed once it has this many entries.
+    /// A ledger is closed once it has this many entries. A batch is one entry.
     pub rollover_entries: u64,
-    /// A ledger is closed once it is this old, so that a slow topic also returns its space.
+    /// A ledger is closed at this age, so that a slow topic also returns its space.
     pub rollover_seconds: u64,
     /// The consumed bytes that a node's open ledgers may hold together. Beyond that, those with the
     /// most are closed, so that they can be deleted.
     pub consumed_bytes: ByteSize,
-    /// The least age of a ledger that is closed for that reason. It bounds the rate of rollovers.
+    /// The least age of a ledger that is closed for `log.consumed_bytes`. It bounds the rate of
+    /// rollovers.
     pub consumed_rollover_seconds: u64,
-    /// How long a topic without a durable subscription keeps a ledger after closing it.
+    /// How long a topic with no durable subscription and no retention keeps a closed ledger. After
+    /// that its messages are gone.
     pub unsubscribed_keep_seconds: u64,
-    /// The largest single read of a consumer that is catching up. It holds up to two such reads.
+    /// The largest read for a consumer that is catching up. It holds up to two.
     pub read_ahead_bytes: ByteSize,
-    /// How long an acknowledgement that asks for no receipt may wait before it is written.
+    /// How long an ack that asks for no receipt may wait to be written. A crash in that time
+    /// delivers its message again. With acks waiting on over 1,000 topics of a shard, the wait
+    /// grows in proportion.
     pub ack_flush_ms: u64,
-    /// A cursor ledger is replaced by a snapshot once the changes in it exceed both this size and
-    /// its last snapshot. It bounds the replay after a crash.
+    /// A subscription's stored acks are rewritten as a snapshot once the changes exceed both this
+    /// and the last snapshot. It bounds the replay after a crash.
     pub cursor_changes_bytes: ByteSize,
 }
 

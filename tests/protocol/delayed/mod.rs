@@ -284,7 +284,7 @@ fn a_seek_or_another_type_of_consumer_changes_no_delivery_time() {
 fn a_full_disk_holds_back_neither_delayed_messages_nor_those_behind_them() {
     let small = |options: &mut Options| {
         tiny_index(options);
-        options.storage.capacity = bytesize::ByteSize::mib(4);
+        options.storage.capacity_bytes = bytesize::ByteSize::mib(4);
     };
     scenario_with(small, async |server| {
         let mut producing = server.connect().await;

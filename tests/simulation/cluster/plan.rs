@@ -42,7 +42,7 @@ impl Plan {
         let first_bookie = pick(&[0, 0, 1, brokers]);
         let partitions = pick(&[0, 0, 2]);
         let mut base = draw_options(Host::current(), partitions);
-        base.storage.capacity = ByteSize(0);
+        base.storage.capacity_bytes = ByteSize(0);
         base.log.rollover_entries = pick(&[5, 30, 1000]);
         base.log.rollover_seconds = pick(&[2, 10]);
         base.memory_bytes = pick(&[8 << 20, 64 << 20]);

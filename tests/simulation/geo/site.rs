@@ -40,7 +40,7 @@ impl Site {
         let (count, ack) = pick(&[(1, 1), (1, 1), (1, 1), (3, 2)]);
         let (store, mut base) = (Simulated::new(), draw_options(Host::current(), 0));
         base.cluster_name = name.into();
-        base.storage.capacity = ByteSize(0);
+        base.storage.capacity_bytes = ByteSize(0);
         base.log.rollover_entries = pick(&[5, 30, 1000]);
         base.memory_bytes = pick(&[8 << 20, 64 << 20]);
         let start = |index: u8| {

@@ -23,6 +23,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use documented::DocumentedFields;
 use geminga_broker::stats::survey::Detail;
 use geminga_coord::Session;
 use geminga_shard::{BufferPool, PerShard};
@@ -47,9 +48,11 @@ const SEAT_PATIENCE: Duration = Duration::from_secs(2);
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// The `[metrics]` table of the configuration.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The finest series on [`/metrics`](monitoring.md#levels): `namespace`, `topic` (with
+    /// subscriptions), `consumer`, or `all` (also producers).
     pub level: Detail,
 }
 

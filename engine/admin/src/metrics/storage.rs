@@ -151,7 +151,7 @@ const BOOKIE: &[Family<Bookie>] = &[
 
 #[rustfmt::skip]
 const SPACE: &[Family<Space>] = &[
-    ("geminga_storage_capacity_bytes", Gauge, "The size of a directory's device, or storage.capacity if that is less.", |it| it.capacity_bytes as f64),
+    ("geminga_storage_capacity_bytes", Gauge, "The size of a directory's device, or storage.capacity_bytes if that is less.", |it| it.capacity_bytes as f64),
     ("geminga_storage_free_bytes", Gauge, "Free space above the reserve.", |it| it.free_bytes as f64),
 ];
 

@@ -8,6 +8,8 @@ use crate::{BrokerError, Config};
 
 struct Dynamic {
     name: &'static str,
+    /// The key in `[broker]` that it overrides.
+    key: &'static str,
     get: fn(&Config) -> Value,
     /// `None` if the text is no value of this setting.
     set: fn(&mut Config, &str) -> Option<()>,
@@ -17,6 +19,7 @@ macro_rules! dynamic {
     ($name:literal, $field:ident, $read:expr) => {
         Dynamic {
             name: $name,
+            key: stringify!($field),
             get: |config| json!(config.$field),
             set: |config, text| $read(text).map(|value| config.$field = value),
         }
@@ -30,6 +33,7 @@ static SETTINGS: &[Dynamic] = &[
     dynamic!("allowAutoTopicCreation", auto_create_topics, flag),
     Dynamic {
         name: "allowAutoTopicCreationType",
+        key: "auto_create_partitions",
         get: |config| topic_type(config).into(),
         set: |config, text| {
             config.auto_create_partitions = match &*text.to_ascii_lowercase().replace('_', "-") {
@@ -42,6 +46,7 @@ static SETTINGS: &[Dynamic] = &[
     },
     Dynamic {
         name: "defaultNumPartitions",
+        key: "auto_create_partitions",
         get: |config| config.auto_create_partitions.max(1).into(),
         set: |config, text| {
             let count = number(text).filter(|count| (1..=crate::config::PARTITIONS_MAX).contains(count))?;
@@ -56,10 +61,16 @@ static SETTINGS: &[Dynamic] = &[
     dynamic!("brokerDeleteInactiveTopicsEnabled", delete_inactive_topics, flag),
     dynamic!("brokerDeleteInactiveTopicsMaxInactiveDurationSeconds", inactive_topic_seconds, number),
     dynamic!("brokerDeleteInactiveTopicsMode", inactive_topic_mode, word),
-    dynamic!("brokerServiceCompactionThresholdInBytes", compaction_threshold_bytes, number),
+    Dynamic {
+        name: "brokerServiceCompactionThresholdInBytes",
+        key: "compaction_threshold_bytes",
+        get: |config| config.compaction_threshold_bytes.0.into(),
+        set: |config, text| number(text).map(|bytes| config.compaction_threshold_bytes.0 = bytes),
+    },
     dynamic!("defaultRetentionSizeInMB", retention_mib, number),
     Dynamic {
         name: "defaultRetentionTimeInMinutes",
+        key: "retention_seconds",
         get: |config| retention_minutes(config).into(),
         set: |config, text| {
             let minutes = i64::from(number::<i32>(text)?);
@@ -83,6 +94,7 @@ static SETTINGS: &[Dynamic] = &[
     dynamic!("schemaCompatibilityStrategy", schema_compatibility, word),
     Dynamic {
         name: "subscriptionExpirationTimeMinutes",
+        key: "subscription_expiry_seconds",
         get: |config| config.subscription_expiry_seconds.div_ceil(60).into(),
         set: |config, text| {
             config.subscription_expiry_seconds = u64::from(number::<u32>(text)?) * 60;
@@ -107,6 +119,12 @@ fn word<T: DeserializeOwned>(text: &str) -> Option<T> {
 
 pub fn names() -> impl Iterator<Item = &'static str> {
     SETTINGS.iter().map(|setting| setting.name)
+}
+
+/// The names that override this key of `[broker]`.
+pub fn names_for(key: &str) -> impl Iterator<Item = &'static str> {
+    let settings = SETTINGS.iter().filter(move |setting| setting.key == key);
+    settings.map(|setting| setting.name)
 }
 
 /// Checks a new value, or with `None` only the name.

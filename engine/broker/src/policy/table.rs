@@ -67,7 +67,7 @@ pub static POLICIES: &[Policy] = &[
         .limit()
         .about("Bytes of new data that start a compaction")
         .field("compaction_threshold")
-        .broker(|config| Some(config.compaction_threshold_bytes.into())),
+        .broker(|config| Some(config.compaction_threshold_bytes.as_u64().into())),
     row("inactiveTopicPolicies", Kind::of::<InactiveTopics>())
         .about("When an unused topic is deleted")
         .field("inactive_topic_policies")

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use documented::DocumentedFields;
 use geminga_coord::zookeeper;
 use geminga_log::Quorum;
 use geminga_netproto::peer::{Credentials, Quic, Transport};
@@ -135,10 +136,14 @@ impl From<MetadataUrl> for String {
 }
 
 /// The `[cluster]` table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, DocumentedFields)]
 #[serde(default)]
 pub struct ClusterKeys {
+    /// Ensemble, write quorum and ack quorum, for namespaces with no `persistence` policy. Give
+    /// every node the same.
     pub quorum: Quorum,
+    /// How long a silent node counts as alive. A broker that refuses connections is replaced
+    /// sooner.
     pub lease_seconds: std::num::NonZeroU32,
 }
 
@@ -161,12 +166,17 @@ pub enum TransportName {
 }
 
 /// The `[peer]` table.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, DocumentedFields)]
 #[serde(default)]
 pub struct PeerKeys {
+    /// `tcp`, or `tls` or `quic` with [mutual TLS](tls.md#between-nodes), which client
+    /// authentication needs. All nodes must use the same.
     transport: TransportName,
+    /// For `tls` and `quic`: the cluster's CA, as a [PEM file](peer-protocol.md#certificates).
     ca_file: Option<PathBuf>,
+    /// This node's certificate, from that CA.
     cert_file: Option<PathBuf>,
+    /// The key of `peer.cert_file`.
     key_file: Option<PathBuf>,
 }
 

@@ -8,7 +8,7 @@ const NODE_ONLY: &str = "For `geminga node` only";
 #[derive(clap::Args, Default, Serialize)]
 #[command(
     after_help = "Flags beat GEMINGA_* variables, which beat the file, which beats the profile.\n\
-                  docs/configuration.md lists every key."
+                  `geminga settings` lists every key."
 )]
 pub struct Flags {
     /// Where metadata is kept, and by default messages too [default: data]

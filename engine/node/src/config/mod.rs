@@ -5,6 +5,7 @@
 
 mod cluster;
 mod flags;
+mod reference;
 mod resources;
 mod secrets;
 mod sources;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -25,6 +27,7 @@ use self::cluster::{ClusterKeys, PeerKeys};
 pub(crate) use self::cluster::{Membership, MetadataUrl};
 pub use self::flags::Flags;
 pub(crate) use self::flags::StoreFlags;
+pub use self::reference::reference;
 pub(crate) use self::resources::Resources;
 use self::sources::{Given, Setting};
 use self::tls::TlsKeys;
@@ -52,44 +55,105 @@ const CONFIG_KEY: &str = "config";
 const PROFILE_KEY: &str = "profile";
 
 /// Every key, as given. `None` stands for a default that depends on other keys or on the machine.
-#[derive(Serialize, Deserialize)]
+///
+/// The fields' comments, here and in each table, are the text of the [`reference()`].
+#[derive(Serialize, Deserialize, DocumentedFields)]
 #[serde(default)]
 pub(crate) struct Keys {
+    /// Holds the metadata store and, by default, the messages. Created if missing, and locked while
+    /// the server runs.
     pub data_dir: PathBuf,
+    /// Where messages are first written. By default `storage`, in the data directory.
     pub journal_dir: Option<PathBuf>,
+    /// Where messages are kept. By default `storage`, in the data directory. If it is not the
+    /// journal's directory, every sealed segment is moved here, so that reads stay off the
+    /// journal's device.
     pub ledger_dir: Option<PathBuf>,
+    /// The IP address of all ports. Without [authentication](security.md), anyone who can reach it
+    /// may do anything.
     pub bind: BindAddress,
+    /// The host that lookups send clients to; by default the bound address. A standalone server
+    /// needs it only for HTTP lookups, and with `bind` at `0.0.0.0` or `::` takes the host in the
+    /// request. For a node it is the name that all clients and other nodes dial: no two nodes may
+    /// share it with the same ports, and with such a `bind` it is required.
     pub advertise: Option<Host>,
+    /// The port for Pulsar's protocol. With 0 a free one is picked, and the `ready` log line names
+    /// it.
     pub port: u16,
+    /// The port for HTTP. With 0 a free one is picked.
     pub http_port: u16,
+    /// Threads that own topics, from 1 to 256, each pinned to one of `cpus`. By default one for
+    /// each CPU, lowered to fit a container's CPU quota, `memory` and the limit on open files. It
+    /// may change between starts.
     pub shards: Option<usize>,
+    /// The CPUs for all threads, such as `0-3,8`. By default those that the process may use.
     pub cpus: Option<CpuList>,
+    /// The budget for queues and caches, at least 32 MiB a shard. By default 256 MiB a shard, up to
+    /// half of the machine or container. When it is spent, the server stops reading from producers.
     pub memory: Option<ByteSize>,
     /// How shards wait for sockets and disks: `uring`, or `epoll` where io_uring is denied. The
     /// second is slower and just as durable. Neither ever falls back to the other.
     pub io: IoName,
+    /// The cluster's name, of ASCII letters, digits, `-`, `_` and `.`. A data directory keeps the
+    /// name that it was created with.
     pub cluster_name: ClusterName,
+    /// `error`, `warn`, `info`, `debug` or `trace`. Logs go to standard error, in colour on a
+    /// terminal unless `NO_COLOR` is set.
     pub log_level: LogLevel,
-    pub roles: Option<Roles>,
-    pub metadata: Option<MetadataUrl>,
-    pub peer_port: Option<u16>,
-    pub rack: Option<ClusterName>,
-    pub shard_port_base: Option<u16>,
+    /// A [built-in profile's](tuning.md#built-in-profiles) name, or a file. For a file with such a
+    /// name, write `./nvme`.
     profile: String,
+    /// The [configuration file](configuration.md#sources).
     config: Option<String>,
+    /// Required by `geminga node`: any of `broker`, `bookie` and `coord`, with commas between. A
+    /// node that is only a broker keeps no files.
+    pub roles: Option<Roles>,
+    /// Required by `geminga node`. The [metadata store](metadata.md): `coord://HOST:PEER_PORT,...`,
+    /// `etcd://HOST:PORT,...` or `zk://HOST:PORT,...[/PATH]`. A `coord://` list names the first
+    /// members, and later any of the present ones.
+    pub metadata: Option<MetadataUrl>,
+    /// Where other nodes reach this node, whatever its roles; by default 3181. It may be 0, for any
+    /// free port, except with the `coord` role.
+    pub peer_port: Option<u16>,
+    /// A bookie's rack or zone. A ledger's copies go to different ones where they can.
+    pub rack: Option<ClusterName>,
+    /// A node's shard N takes clients on this TCP port plus N, and lookups send them there. Under
+    /// QUIC, each shard takes peers on the UDP port of the same number; with both `tls.only` and
+    /// `tls.quic`, on the run of numbers after those. With TLS, a second port for each shard
+    /// follows those. By default they take any free ports, so set it behind a firewall.
+    pub shard_port_base: Option<u16>,
+    /// For `geminga node` only. See [Running a cluster](cluster.md).
     pub cluster: ClusterKeys,
+    /// For `geminga node` only: the links between nodes.
     pub peer: PeerKeys,
-    pub tls: TlsKeys,
-    pub etcd: geminga_coord::etcd::Config,
-    pub zookeeper: geminga_coord::zookeeper::Config,
-    pub auth: geminga_auth::Config,
-    pub metrics: geminga_admin::metrics::Config,
+    /// For `geminga node` only: how bookies [restore lost copies](replication.md#repair).
     pub repair: geminga_ledger_client::repair::Config,
-    pub storage: geminga_bookie::Config,
-    pub log: geminga_log::Config,
-    pub offload: geminga_store::Config,
+    /// Encryption for clients. See [TLS](tls.md).
+    pub tls: TlsKeys,
+    /// For `--metadata etcd://...`. See [Metadata](metadata.md#tls-and-passwords).
+    pub etcd: geminga_coord::etcd::Config,
+    /// For `--metadata zk://...`. See [ZooKeeper](zookeeper.md).
+    pub zookeeper: geminga_coord::zookeeper::Config,
+    /// Any method of [authentication](authentication.md) also turns [authorization](security.md)
+    /// on.
+    pub auth: geminga_auth::Config,
+    /// See [Monitoring](monitoring.md).
+    pub metrics: geminga_admin::metrics::Config,
+    /// The keys from `auto_create_topics` on apply where no [policy](admin.md#policies) is set.
+    /// Give every broker the same. For those keys 0 means no limit, or never, unless the row says
+    /// otherwise.
     pub broker: geminga_broker::Config,
+    /// The limits on open [transactions](transactions.md) hold at each of the 16 coordinators,
+    /// which clients use in turn.
     pub transactions: geminga_broker::transaction::coordinator::Config,
+    /// A topic is a chain of ledgers. A closed ledger is deleted once every durable subscription
+    /// has acked all of it, unless retention keeps it.
+    pub log: geminga_log::Config,
+    /// For brokers. See [Tiered storage](tiered-storage.md).
+    pub offload: geminga_store::Config,
+    /// A bookie's files. [`default.toml`](../hw-profiles/default.toml) gives the reason for each
+    /// default.
+    pub storage: geminga_bookie::Config,
 }
 
 impl Default for Keys {

@@ -29,7 +29,7 @@ pub(super) fn from_flags(flags: &Flags) -> Result<Vec<Setting>> {
     let mut settings = Vec::new();
     for (key, value) in leaves(serde_json::to_value(flags)?) {
         if let Value::String(text) = value {
-            let source = format!("--{}", key.replace('_', "-"));
+            let source = flag_name(&key);
             let value = Given::Text(text);
             settings.push(Setting { key, value, source });
         }
@@ -75,6 +75,10 @@ pub(super) fn from_variables(
         });
     }
     Ok(settings)
+}
+
+pub(super) fn flag_name(key: &str) -> String {
+    format!("--{}", key.replace('_', "-"))
 }
 
 pub(super) fn variable_name(key: &str) -> String {

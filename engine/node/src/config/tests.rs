@@ -295,39 +295,44 @@ fn every_key_of_a_profile_changes_a_default_and_says_where_its_value_came_from()
     }
 }
 
-/// In the manual's tables, a row starts with its key, and a default in backticks is a value.
 #[test]
-fn the_manual_lists_every_key_with_its_default() {
-    let manual = include_str!("../../../../docs/configuration.md");
-    let (_, reference) = manual.split_once("## Server keys").unwrap();
-    let (reference, _) = reference.split_once("\n## ").unwrap();
+fn the_manual_holds_the_reference() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/settings.md");
+    let manual = std::fs::read_to_string(path).unwrap();
+    let fix = "run `geminga settings > docs/settings.md`";
+    assert!(manual == reference().unwrap(), "{fix}");
+}
+
+#[test]
+fn the_reference_explains_every_key_and_states_its_default() {
+    let (reference, command) = (reference().unwrap(), CommandLine::command());
     let defaults = serde_json::to_value(load("", &[])).unwrap();
     let mut listed = Vec::new();
     for row in reference.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<&str> = row.split(" | ").collect();
         let key = cells[0].trim_matches(['|', ' ', '`']);
         listed.push(key);
-        if !key.contains('.') {
-            assert!(
-                row.contains(&format!("`--{}", key.replace('_', "-"))),
-                "{row}"
-            );
+        assert!(cells[2].ends_with('.'), "it needs a sentence: {row}");
+        if cells[1] == "unset" {
+            continue;
         }
-        match cells[1].strip_prefix('`') {
-            Some(value) => {
-                let stated = load(&format!("--set {key}={}", value.trim_end_matches('`')), &[]);
-                assert_eq!(serde_json::to_value(stated).unwrap(), defaults, "{row}");
-            }
-            None => {
-                let default = key.split('.').fold(&defaults, |table, name| &table[name]);
-                assert!(default.is_null(), "the default is {default}: {row}");
-            }
+        let default = cells[1].trim_matches('`');
+        assert!(!default.ends_with('B') || !default.contains('.'), "{row}");
+        let stated = load(&format!("--set {key}={default}"), &[]);
+        assert_eq!(stated.broker.max_message_bytes, ByteSize::kib(5122));
+        assert_eq!(serde_json::to_value(stated).unwrap(), defaults, "{row}");
+        if let Some(flag) = command.get_arguments().find(|flag| flag.get_id() == key) {
+            let help = flag.get_help().unwrap().to_string();
+            assert!(help.contains(&format!("[default: {default}]")), "{help}");
         }
     }
     listed.sort_unstable();
     let mut keys = schema().keys;
     keys.sort_unstable();
     assert_eq!(listed, keys);
+    for name in geminga_broker::policy::dynamic::names() {
+        assert!(reference.contains(&format!("HTTP `{name}`")), "{name}");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use documented::DocumentedFields;
 use geminga_netproto::tls::{Acceptor, ServerFiles};
 use serde::{Deserialize, Serialize};
 
@@ -11,16 +12,26 @@ use super::Keys;
 const PORT_DEFAULT: u16 = 6651;
 const HTTP_PORT_DEFAULT: u16 = 8443;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, DocumentedFields)]
 #[serde(default)]
 pub struct TlsKeys {
+    /// The server's certificate, then any intermediates, as a [PEM file](tls.md#files). It turns
+    /// [TLS](tls.md) on.
     cert_file: Option<PathBuf>,
+    /// The key of `tls.cert_file`. Both may be in one file.
     key_file: Option<PathBuf>,
+    /// Asks clients for a certificate, and refuses one that is not from these CAs.
     pub client_ca_file: Option<PathBuf>,
+    /// Also refuses a client that shows no certificate.
     pub(super) require_client_certificate: bool,
+    /// The port for `pulsar+ssl://`; 6651 once TLS is on. With 0 a free one is picked.
     port: Option<u16>,
+    /// The port for `https://`; 8443 once TLS is on. With 0 a free one is picked.
     http_port: Option<u16>,
+    /// Leaves `port`, `http_port` and the shards' plain ports closed.
     pub only: bool,
+    /// Also takes [QUIC](links.md#quic) from other clusters, on UDP at the number of each
+    /// `pulsar+ssl://` port.
     pub quic: bool,
 }
 

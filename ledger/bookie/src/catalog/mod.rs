@@ -79,7 +79,7 @@ pub(crate) async fn open(site: Arc<Site>, locks: Vec<DirLock>) -> Result<Opened,
     dirs.dedup();
     let mut volumes = Vec::new();
     for dir in dirs {
-        let capacity = site.config.capacity.as_u64();
+        let capacity = site.config.capacity_bytes.as_u64();
         volumes.push(Volume::open(dir, capacity, site.sizes.reserve_bytes).await?);
     }
     let catalog = Rc::new(Catalog {

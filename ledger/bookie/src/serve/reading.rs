@@ -34,7 +34,7 @@ impl Requests {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
-    /// The device's size, or `storage.capacity` if that is less.
+    /// The device's size, or `storage.capacity_bytes` if that is less.
     pub capacity_bytes: u64,
     /// Above the reserve.
     pub free_bytes: u64,

@@ -129,7 +129,7 @@ fn nothing_is_reordered_on_a_nearly_full_disk_or_against_the_setting() {
         node.stop().await;
 
         machine.options.config.reorder_below_run_bytes = usual;
-        machine.options.config.capacity = ByteSize::mib(64);
+        machine.options.config.capacity_bytes = ByteSize::mib(64);
         let node = machine.start().await;
         idle().await;
         // Above the reserve, that leaves the grace of 4 MiB and two segments.

@@ -216,7 +216,7 @@ fn a_full_disk_refuses_data_keeps_cursors_restarts_and_drains() {
             }
             machine.options.shards = 2;
             match by_setting {
-                true => machine.options.config.capacity = ByteSize(DISK_BYTES),
+                true => machine.options.config.capacity_bytes = ByteSize(DISK_BYTES),
                 false => machine.disk.set_capacity(DISK_BYTES),
             }
             let (node, all) = (machine.start().await, ledgers(1..7));

@@ -13,6 +13,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use futures::future::{join, select};
 use futures::{StreamExt, TryStreamExt, stream};
 use geminga_bookie::{BookieId, LedgerId};
@@ -37,14 +38,15 @@ const JOBS_AT_ONCE: usize = 4;
 const PAGE_ROWS: usize = 128;
 
 /// The `[repair]` table of the configuration.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// How long a bookie may be down before others take its ledgers over.
+    /// How long a bookie may be down before others take its ledgers over. A wiped or decommissioned
+    /// one is not waited for.
     pub delay_seconds: u32,
-    /// What a bookie may copy and check in a second.
+    /// What one bookie may copy and check in a second; at least 64 KiB.
     pub rate_bytes: ByteSize,
-    /// Every closed ledger is read and checked once in this time.
+    /// Each closed ledger's copies are read and checked once in this time.
     pub scrub_seconds: u32,
 }
 

@@ -268,7 +268,7 @@ fn a_power_cut_at_any_moment_of_a_snapshot_changes_nothing() {
 
 #[test]
 fn a_disk_that_a_transaction_has_filled_drains_after_its_end() {
-    let small = |options: &mut Options| options.storage.capacity = bytesize::ByteSize::mib(4);
+    let small = |options: &mut Options| options.storage.capacity_bytes = bytesize::ByteSize::mib(4);
     for action in [TxnAction::Commit, TxnAction::Abort] {
         scenario_with(small, async |server| {
             let mut client = till(server.connect().await).await;

@@ -1,6 +1,7 @@
 //! The `[transactions]` settings.
 
 use bytesize::ByteSize;
+use documented::DocumentedFields;
 use serde::{Deserialize, Serialize};
 
 use crate::BrokerError;
@@ -8,22 +9,23 @@ use crate::BrokerError;
 /// For a client that names no time-out. It is the Java client's default.
 const TIMEOUT_MS: u64 = 60_000;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, DocumentedFields)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Whether clients may use transactions. Those that have begun are ended either way.
+    /// Whether clients may use transactions. Without it they get `NotAllowedError`, and those that
+    /// have begun still time out or finish.
     pub enabled: bool,
     /// The longest time-out that a client may ask for.
     pub max_timeout_seconds: u32,
-    /// Unfinished transactions at one coordinator.
+    /// Transactions that are open, or whose outcome some topic has yet to store.
     pub max_open: usize,
-    /// The same for one role.
+    /// One role's share of `transactions.max_open`. It does not count without authentication.
     pub max_open_per_role: usize,
-    /// The topics that one transaction publishes to, plus the subscriptions that it acks on.
+    /// The topics that one transaction publishes to, plus the subscriptions that it acks on. Each
+    /// partition counts.
     pub max_participants: usize,
-    /// A coordinator's log, or a topic's records of transactions, is replaced by a snapshot once the
-    /// changes in it exceed both this size and its last snapshot. It bounds the replay after a
-    /// crash.
+    /// A coordinator's log, or a topic's annex for transactions, is rewritten as a snapshot once
+    /// the changes exceed both this and the last snapshot. It bounds the replay after a crash.
     pub changes_bytes: ByteSize,
 }
 
