@@ -5,6 +5,7 @@
 
 mod administration;
 mod avro;
+mod decode;
 mod definition;
 mod history;
 mod json;
@@ -24,6 +25,7 @@ pub use geminga_netproto::pulsar::proto::schema::Type as SchemaType;
 
 pub(crate) use self::administration::delete_all;
 pub use self::avro::AvroSchema;
+pub use self::decode::{Decoded, Decoder};
 use self::definition::Fingerprint;
 pub use self::definition::{Definition, check_readable, validate};
 pub(crate) use self::history::Subject;

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use geminga_broker::schema::Decoded;
 use geminga_netproto::client::Message;
 use geminga_netproto::pulsar::proto::MessageMetadata;
 use serde_json::{Map, json};
 
 use super::Style;
-use super::decode::Decoded;
 use super::schemas::Decoding;
 
 pub struct Line<'a> {

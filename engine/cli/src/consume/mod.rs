@@ -1,6 +1,5 @@
 //! `geminga consume`: prints a topic's messages, and acknowledges each once it has been printed.
 
-mod decode;
 mod line;
 mod output;
 mod printer;

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use geminga_broker::schema::Decoder;
 use geminga_netproto::client::{Client, ServerError};
 use geminga_netproto::pulsar::proto::MessageMetadata;
-
-use super::decode::Decoder;
 
 /// Few versions are in use at one place in a topic.
 const CACHED_MAX: usize = 32;

@@ -1,6 +1,6 @@
 //! Strings, numbers, dates and times, as Pulsar's Java client writes them.
 
-use geminga_broker::schema::{SchemaType, type_name};
+use crate::schema::{SchemaType, type_name};
 
 use super::Decoded;
 

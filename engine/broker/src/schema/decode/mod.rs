@@ -6,8 +6,8 @@ mod protobuf;
 #[cfg(test)]
 mod tests;
 
+use crate::schema::{self, AvroSchema, Definition, Schema, SchemaType};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use geminga_broker::schema::{self, AvroSchema, Definition, Schema, SchemaType};
 use geminga_netproto::client::{self, Message};
 use serde::de::IgnoredAny;
 use serde_json::json;
