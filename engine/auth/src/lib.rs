@@ -89,7 +89,9 @@ impl Authenticator {
         let identity = match (&proof.shown, tokens, passwords, certificate) {
             (Shown::Flawed(refusal), ..) => return Err(refusal.clone()),
             (Shown::Token(token), Some(tokens), ..) => tokens.check(token, now_ms).await?,
-            (Shown::Basic(pair), _, Some(passwords), _) => passwords.check(pair).await?,
+            (Shown::Basic(pair), _, Some(passwords), _) => {
+                passwords.check(pair, proof.from, now_ms).await?
+            }
             (Shown::Certificate | Shown::Nothing, .., Some(der)) => {
                 certificate::identify(der, now_ms)?
             }

@@ -1,5 +1,7 @@
 //! What a client shows, on either port.
 
+use std::net::IpAddr;
+
 use base64::Engine;
 use base64::alphabet::{Alphabet, STANDARD};
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
@@ -22,6 +24,7 @@ pub(crate) const fn padded_or_not(alphabet: &Alphabet) -> GeneralPurpose {
 pub struct Proof {
     pub(crate) shown: Shown,
     pub(crate) certificate: Option<Vec<u8>>,
+    pub(crate) from: Option<IpAddr>,
 }
 
 #[derive(Clone)]
@@ -48,8 +51,19 @@ impl Proof {
             "tls" => Shown::Certificate,
             _ => Shown::Other,
         };
-        let certificate = certificate.map(<[u8]>::to_vec);
-        Self { shown, certificate }
+        Self {
+            shown,
+            certificate: certificate.map(<[u8]>::to_vec),
+            from: None,
+        }
+    }
+
+    /// Without its address a client counts as a stranger, whom others' wrong passwords can keep out.
+    pub fn sent_from(self, address: IpAddr) -> Self {
+        Self {
+            from: Some(address),
+            ..self
+        }
     }
 
     /// `authorization` is the header of that name. It says as much as `X-Pulsar-Auth-Method-Name`,

@@ -43,6 +43,8 @@ pub enum Refusal {
     WrongPassword,
     #[error("Too many passwords are waiting to be checked; try again")]
     Busy,
+    #[error("Too many wrong passwords have been tried for this user; try again")]
+    TooManyGuesses,
 
     #[error("No client certificate was shown")]
     NoCertificate,
@@ -55,6 +57,9 @@ pub enum Refusal {
 impl Refusal {
     /// Whether the credentials were not judged, and may yet be good.
     pub fn is_temporary(&self) -> bool {
-        matches!(self, Self::KeysUnavailable | Self::Busy)
+        matches!(
+            self,
+            Self::KeysUnavailable | Self::Busy | Self::TooManyGuesses
+        )
     }
 }

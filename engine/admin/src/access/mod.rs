@@ -3,8 +3,9 @@
 mod routes;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
-use axum::extract::{FromRequestParts, Request, State};
+use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
@@ -123,7 +124,10 @@ impl Gate {
         }
         let authorization = parts.headers.get(header::AUTHORIZATION);
         let certificate = secured.and_then(|it| it.certificate.as_deref());
-        let proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), certificate);
+        let mut proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), certificate);
+        if let Some(ConnectInfo(client)) = parts.extensions.get::<ConnectInfo<SocketAddr>>() {
+            proof = proof.sent_from(client.ip());
+        }
         let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
         let principal = principal.map_err(|refusal| match refusal.is_temporary() {
             true => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal),

@@ -1,13 +1,15 @@
 //! Basic authentication.
 //!
 //! A hash is slow by design, so one thread computes them all, and each user's last good password is
-//! remembered. Wrong passwords can therefore delay only a user's first request.
+//! remembered. Wrong passwords can therefore delay only a user's first request from an address.
 
 mod apr1;
+mod guesses;
 mod hash;
 mod htpasswd;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -17,6 +19,7 @@ use futures::channel::oneshot;
 use ring::hmac::{self, HMAC_SHA256};
 use ring::rand::SystemRandom;
 
+use self::guesses::{Guesser, Guesses};
 use self::hash::Hash;
 use self::htpasswd::Users;
 use crate::reload::{self, Current, Files};
@@ -36,11 +39,13 @@ const REST_FACTOR: u32 = 3;
 /// So that a shard which wakes takes the core at once.
 const NICENESS: i32 = 10;
 
-/// Stands for a user, a hash and a password together, under a key that never leaves this process.
+/// Stands for a name, or for that with a hash and a password, under a key that never leaves this process.
 type Digest = [u8; 32];
 
 struct Job {
     user: String,
+    /// Of `user` alone.
+    name: Digest,
     password: Vec<u8>,
     hash: Hash,
     /// False if `hash` is someone else's, and is computed only to take the time.
@@ -53,6 +58,7 @@ struct Checks {
     /// By user. A changed hash changes the digest, so a reload need not clear this.
     accepted: BTreeMap<String, Digest>,
     waiting: BTreeMap<Digest, Waiting>,
+    guesses: Guesses,
 }
 
 struct Waiting {
@@ -90,17 +96,27 @@ impl Passwords {
         Ok(Some(passwords))
     }
 
-    pub async fn check(&self, pair: &[u8]) -> Result<Identity, Refusal> {
+    pub async fn check(
+        &self,
+        pair: &[u8],
+        from: Option<IpAddr>,
+        now_ms: u64,
+    ) -> Result<Identity, Refusal> {
         let colon = pair.iter().position(|&byte| byte == b':');
         let (user, password) = pair.split_at(colon.ok_or(Refusal::NotAPair)?);
         let job = self
             .job(user, &password[1..])
             .ok_or(Refusal::WrongPassword)?;
-        let role = job.user.clone();
-        if let Some(verdict) = self.submit(job)?
+        let (role, name, digest) = (job.user.clone(), job.name, job.digest);
+        let guesser = lock(&self.checks).guesses.guesser(name, from);
+        if let Some(verdict) = self.submit(job, guesser, now_ms)?
             && !verdict.await.map_err(|_| Refusal::Busy)?
         {
+            lock(&self.checks).guesses.note_wrong(&guesser, digest);
             return Err(Refusal::WrongPassword);
+        }
+        if let Some(from) = from {
+            lock(&self.checks).guesses.note_right(name, from, now_ms);
         }
         let expires_ms = None;
         Ok(Identity { role, expires_ms })
@@ -112,8 +128,8 @@ impl Passwords {
         let password = (password.len() <= PASSWORD_BYTES_MAX).then_some(password)?;
         let users = self.users.get();
         let own = users.hash_of(user);
-        let lot = self.digest(&[user.as_bytes()]);
-        let hash = own.or(users.any_hash(u16::from_le_bytes([lot[0], lot[1]]).into()))?;
+        let name = self.digest(&[user.as_bytes()]);
+        let hash = own.or(users.any_hash(u16::from_le_bytes([name[0], name[1]]).into()))?;
         let is_user = own.is_some();
         Some(Job {
             digest: self.digest(&[
@@ -123,6 +139,7 @@ impl Passwords {
                 password,
             ]),
             user: user.to_owned(),
+            name,
             password: password.to_vec(),
             hash: hash.clone(),
             is_user,
@@ -136,16 +153,29 @@ impl Passwords {
     }
 
     /// `None` if the password is known to be good.
-    fn submit(&self, job: Job) -> Result<Option<oneshot::Receiver<bool>>, Refusal> {
+    fn submit(
+        &self,
+        job: Job,
+        guesser: Guesser,
+        now_ms: u64,
+    ) -> Result<Option<oneshot::Receiver<bool>>, Refusal> {
         let checks = &mut *lock(&self.checks);
-        if checks.accepted.get(&job.user) == Some(&job.digest) {
-            return Ok(None);
+        if checks.guesses.is_repeat(&guesser, &job.digest) {
+            return Err(Refusal::WrongPassword);
         }
         let (caller, verdict) = oneshot::channel();
         if let Some(waiting) = checks.waiting.get_mut(&job.digest) {
             waiting.callers.push(caller);
             return Ok(Some(verdict));
         }
+        // Even for the right password, or any other answer would show a guess to be wrong.
+        if !checks.guesses.has_any_left(&guesser, now_ms) {
+            return Err(Refusal::TooManyGuesses);
+        }
+        if checks.accepted.get(&job.user) == Some(&job.digest) {
+            return Ok(None);
+        }
+        checks.guesses.count(guesser, now_ms);
         let guesses = checks.waiting.values().filter(|it| it.user == job.user);
         if checks.waiting.len() >= WAITING_MAX || guesses.count() >= WAITING_FOR_USER_MAX {
             return Err(Refusal::Busy);

@@ -115,7 +115,7 @@ fn wrong_passwords_fill_a_bounded_queue_and_hold_up_no_token_or_known_password()
             let mut check = begin(&server, pair);
             let verdict = (&mut check).now_or_never();
             waiting.push(check);
-            verdict.is_some_and(|verdict| verdict.unwrap_err() == Refusal::Busy)
+            verdict.is_some_and(|verdict| verdict.unwrap_err().is_temporary())
         };
         pairs.iter().filter(is_busy).count()
     };
@@ -134,4 +134,68 @@ fn wrong_passwords_fill_a_bounded_queue_and_hold_up_no_token_or_known_password()
             .unwrap()
             .is_ok()
     );
+}
+
+/// From `10.0.0.HOST`, this long after `NOW_MS`.
+fn try_from(server: &Server, host: u8, after_ms: u64, pair: &str) -> Result<(), Refusal> {
+    let proof = Proof::from_connect("basic", pair.as_bytes(), None);
+    let proof = proof.sent_from([10, 0, 0, host].into());
+    let check = server.authenticator.authenticate(&proof, NOW_MS + after_ms);
+    futures::executor::block_on(check).map(drop)
+}
+
+const WRONG: Result<(), Refusal> = Err(Refusal::WrongPassword);
+const TOO_MANY: Result<(), Refusal> = Err(Refusal::TooManyGuesses);
+
+#[test]
+fn strangers_share_twenty_guesses_at_a_name_and_then_one_a_second_and_lock_no_known_address_out() {
+    let server = Server::with(HTPASSWD, ADA);
+    assert_eq!(try_from(&server, 1, 0, "ada:x"), Ok(()));
+    // The second is no user's, and must not be told apart.
+    for name in ["ada", "bob"] {
+        let guess = |host, after_ms| try_from(&server, host, after_ms, &format!("{name}:{host}"));
+        (100..120).for_each(|host| assert_eq!(guess(host, 5000), WRONG));
+        assert_eq!(guess(120, 5999), TOO_MANY);
+        assert_eq!((guess(121, 6000), guess(122, 6000)), (WRONG, TOO_MANY));
+    }
+    assert_eq!(try_from(&server, 2, 6000, "ada:x"), TOO_MANY);
+    assert_eq!(try_from(&server, 1, 6000, "ada:x"), Ok(()));
+    assert_eq!(try_from(&server, 2, 7000, "ada:x"), Ok(()));
+
+    // A known address may guess no faster, and keeps only itself out.
+    let guesses = (0..30).map(|n| try_from(&server, 2, 7000, &format!("ada:{n}")));
+    assert_eq!(guesses.filter(|verdict| *verdict == WRONG).count(), 20);
+    assert_eq!(try_from(&server, 2, 7000, "ada:x"), TOO_MANY);
+    assert_eq!(try_from(&server, 1, 7000, "ada:x"), Ok(()));
+}
+
+#[test]
+fn a_full_queue_does_not_let_a_remembered_password_be_guessed_without_its_hash() {
+    let server = Server::with(HTPASSWD, format!("{ADA}\n{SLOW}"));
+    assert_eq!(server.basic("ada:x"), ada());
+    let mut waiting = Vec::new();
+    for pair in ["slow:0".into()]
+        .into_iter()
+        .chain((0..30).map(|n| format!("ada:{n}")))
+    {
+        let mut check = begin(&server, &pair);
+        (&mut check).now_or_never();
+        waiting.push(check);
+    }
+    assert_eq!(server.basic("ada:x"), Err(Refusal::TooManyGuesses));
+}
+
+#[test]
+fn an_outdated_password_that_is_tried_again_and_again_locks_nobody_out() {
+    let server = Server::with(HTPASSWD, ADA);
+    (0..100).for_each(|_| assert_eq!(try_from(&server, 1, 0, "ada:old"), WRONG));
+    assert_eq!(try_from(&server, 1, 0, "ada:x"), Ok(()));
+}
+
+#[test]
+fn a_clock_that_is_set_back_prolongs_no_wait() {
+    let server = Server::with(HTPASSWD, ADA);
+    (0..20).for_each(|n| assert_eq!(try_from(&server, 1, 3_600_000, &format!("ada:{n}")), WRONG));
+    assert_eq!(try_from(&server, 1, 0, "ada:x"), TOO_MANY);
+    assert_eq!(try_from(&server, 1, 1000, "ada:x"), Ok(()));
 }
