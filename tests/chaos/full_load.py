@@ -21,8 +21,6 @@ SHAPES = {"batched": ["--size=1KiB", "--batch-bytes=128KiB"], "single": ["--size
 SETTINGS = {
     # Several ledgers roll over and are deleted each second, which keeps the disk from filling.
     "log.rollover_bytes": "32MiB",
-    # `geminga perf` ends when a broker sends it away, so no topic may move, even by plan.
-    "broker.balance_excluded_namespaces": "public/default",
 }
 FREE_BYTES_MIN = 4 << 30
 BUSY_SHARE_MIN = 0.9
@@ -162,7 +160,8 @@ def full_load(options: Options) -> None:
                 f" {done['bytes_per_second'] / 1e6:.0f} MB a second, published and consumed;"
                 f" receipts p50 {done['latency']['p50_us'] / 1e3:.0f} ms,"
                 f" worst {done['latency']['max_us'] / 1e3:.0f} ms;"
-                f" {sum(not it['messages'] for it in timeline)} seconds without one"
+                f" {sum(not it['messages'] for it in timeline)} seconds without one;"
+                f" {report['reopened']} producers and consumers followed a planned move"
             )
         busy, least = 1 - idle / whole, min(taken) / sum(taken)
         figure = f"{len(cores)} cores {busy:.0%} busy, with {waiting / whole:.0%} in disk waits"

@@ -6,6 +6,13 @@ use geminga_netproto::client::{Client, ClientError};
 
 use super::Args;
 
+/// What it takes to open a producer or a consumer again.
+pub struct Place<Options> {
+    pub client: Client,
+    pub topic: String,
+    pub options: Options,
+}
+
 #[derive(Clone)]
 pub struct Clients {
     all: Vec<Client>,
@@ -31,8 +38,13 @@ impl Clients {
         Ok([for_producers, for_consumers])
     }
 
-    pub fn next(&self) -> &Client {
+    /// On the next connection.
+    pub fn place<Options>(&self, topic: &str, options: Options) -> Place<Options> {
         let turn = self.dealt.replace(self.dealt.get() + 1);
-        &self.all[turn % self.all.len()]
+        Place {
+            client: self.all[turn % self.all.len()].clone(),
+            topic: topic.to_owned(),
+            options,
+        }
     }
 }

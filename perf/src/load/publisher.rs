@@ -9,10 +9,11 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use geminga_netproto::client::{ClientError, Outgoing, Producer};
+use geminga_netproto::client::{ClientError, Outgoing, Producer, ProducerOptions};
 use geminga_shard::yield_now;
 
 use super::Args;
+use super::clients::Place;
 use super::window::Window;
 use super::worker::Worker;
 use crate::alarm::Alarm;
@@ -31,6 +32,7 @@ pub fn template(args: &Args) -> Outgoing {
 
 pub struct Publisher {
     worker: Rc<Worker>,
+    place: Place<ProducerOptions>,
     producer: Producer,
     template: Outgoing,
     /// This is producer `index` of `count` in the whole run.
@@ -52,6 +54,7 @@ enum Turn {
 impl Publisher {
     pub fn new(
         worker: Rc<Worker>,
+        place: Place<ProducerOptions>,
         producer: Producer,
         template: Outgoing,
         index: u64,
@@ -61,6 +64,7 @@ impl Publisher {
         Self {
             quota: worker.run.args.messages_max().map_or(u64::MAX, share),
             worker,
+            place,
             producer,
             template,
             index,
@@ -73,10 +77,36 @@ impl Publisher {
 
     /// Ends once all that it had to send is confirmed.
     pub async fn publish(mut self) -> anyhow::Result<()> {
-        while let Turn::Again = poll_fn(|cx| self.poll_turn(cx)).await? {
-            yield_now().await;
+        loop {
+            match poll_fn(|cx| self.poll_turn(cx)).await {
+                Ok(Turn::Again) => yield_now().await,
+                Ok(Turn::Finished) => return Ok(()),
+                Err(error) if error.downcast_ref() == Some(&ClientError::ClosedByBroker) => {
+                    self.reopen().await?
+                }
+                Err(error) => return Err(error),
+            }
         }
-        Ok(())
+    }
+
+    /// Follows the topic, and repeats what has no receipt. Its latency runs on meanwhile.
+    async fn reopen(&mut self) -> Result<(), ClientError> {
+        let Place {
+            client,
+            topic,
+            options,
+        } = &self.place;
+        let options = ProducerOptions {
+            name: Some(self.producer.name()),
+            ..options.clone()
+        };
+        let open = async || client.producer(topic, options.clone()).await;
+        let producer = self.worker.reopen(open).await?;
+        let unconfirmed = std::mem::take(&mut self.unconfirmed);
+        let repeated: u64 = unconfirmed.iter().map(|&(_, messages)| messages).sum();
+        producer.set_next_sequence_id(self.producer.next_sequence_id() - repeated);
+        (self.producer, self.sent) = (producer, self.sent - repeated);
+        (unconfirmed.into_iter()).try_for_each(|(due, messages)| self.transmit(due, messages))
     }
 
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<Turn>> {
@@ -122,18 +152,22 @@ impl Publisher {
     ) -> Result<(), ClientError> {
         let (run, mut tally) = (&self.worker.run, self.worker.tally.borrow_mut());
         let before = tally.publish.messages_with_warm_up;
-        while let Poll::Ready(receipt) = self.producer.poll_receipt(cx) {
-            receipt?;
+        let outcome = loop {
+            match self.producer.poll_receipt(cx) {
+                Poll::Ready(Ok(_)) => {}
+                Poll::Ready(Err(failure)) => break Err(failure),
+                Poll::Pending => break Ok(()),
+            }
             let (due, messages) = self.unconfirmed.pop_front().expect("a receipt has a send");
             tally
                 .publish
                 .record(window, Some(due), now, messages, messages * run.args.size.0);
-        }
+        };
         run.confirmed.fetch_add(
             tally.publish.messages_with_warm_up - before,
             Ordering::Relaxed,
         );
-        Ok(())
+        outcome
     }
 
     /// At a fixed rate the producers take turns, each on a schedule that no delay can shift.
@@ -145,19 +179,20 @@ impl Publisher {
     }
 
     fn send(&mut self, window: Window, due: Duration) -> Result<(), ClientError> {
-        let args = &self.worker.run.args;
-        let full = u64::from(self.template.batch_size.unwrap_or(1));
-        let mut messages = full;
+        let mut messages = self.full_entry_messages();
         if due >= window.from {
-            messages = full.min(self.quota);
+            messages = messages.min(self.quota);
             self.quota -= messages;
         }
-        if messages < full {
-            // The last batch. Its messages are all alike, so any prefix of them is a batch too.
-            let body = &mut self.template.body;
-            body.truncate(body.len() / full as usize * messages as usize);
-            self.template.batch_size = Some(messages as u32);
-        }
+        self.transmit(due, messages)
+    }
+
+    fn full_entry_messages(&self) -> u64 {
+        u64::from(self.template.batch_size.unwrap_or(1))
+    }
+
+    fn transmit(&mut self, due: Duration, messages: u64) -> Result<(), ClientError> {
+        let (args, full) = (&self.worker.run.args, self.full_entry_messages());
         if let Some(keys) = args.keys {
             let key = self.template.key.get_or_insert_default();
             key.clear();
@@ -166,7 +201,15 @@ impl Publisher {
         }
         // The consumers are on this worker, so they read this on the same clock.
         self.template.event_time = Some(due.as_nanos() as u64);
-        self.producer.send(&self.template)?;
+        if messages < full {
+            // The last batch. Its messages are all alike, so any prefix of them is a batch too.
+            let mut last = self.template.clone();
+            (last.body).truncate(last.body.len() / full as usize * messages as usize);
+            last.batch_size = Some(messages as u32);
+            self.producer.send(&last)?;
+        } else {
+            self.producer.send(&self.template)?;
+        }
         self.unconfirmed.push_back((due, messages));
         self.sent += messages;
         Ok(())

@@ -126,6 +126,7 @@ pub struct Tally {
     pub duplicates: u64,
     /// Messages that broke the order which their subscription's type promises.
     pub disordered: u64,
+    pub reopened: u64,
     /// When the warm-up ended, if it did.
     pub measured_from_unix_ms: Option<u64>,
     pub failure: Option<String>,
@@ -138,6 +139,7 @@ impl Tally {
         self.missing += other.missing;
         self.duplicates += other.duplicates;
         self.disordered += other.disordered;
+        self.reopened += other.reopened;
         self.measured_from_unix_ms = self.measured_from_unix_ms.or(other.measured_from_unix_ms);
         self.failure = self.failure.or(other.failure);
         self
@@ -171,6 +173,8 @@ pub struct Report {
     pub consume_timeline: Vec<Second>,
     pub missing: u64,
     pub duplicates: u64,
+    /// How often a broker sent a producer or a consumer away, as when its topic moved.
+    pub reopened: u64,
     /// Why the figures are those of an unfinished or faulty run.
     pub failure: Option<String>,
 }
@@ -190,6 +194,7 @@ impl Report {
             consume_timeline: take(&mut tally.consume.timeline),
             missing: tally.missing,
             duplicates: tally.duplicates,
+            reopened: tally.reopened,
             failure: failure(run, tally),
         }
     }
@@ -248,6 +253,13 @@ impl fmt::Display for Report {
             if let Some(latency) = &figures.latency {
                 writeln!(f, "  to the {goal}: {latency}")?;
             }
+        }
+        if self.reopened > 0 {
+            writeln!(
+                f,
+                "A broker sent a producer or a consumer away {} times.",
+                HumanCount(self.reopened)
+            )?;
         }
         if self.duplicates > 0 {
             writeln!(

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use geminga_netproto::client::{
     ClientError, Consumer, ConsumerOptions, Delivery, MessageId, Start,
 };
@@ -16,7 +17,7 @@ use geminga_shard::time::{self, Sleep};
 
 use super::args::{Args, Mode};
 use super::arrivals::Arrivals;
-use super::clients::Clients;
+use super::clients::{Clients, Place};
 use super::window::Window;
 use super::worker::Worker;
 
@@ -50,8 +51,16 @@ impl Unacked {
     }
 }
 
+impl Place<ConsumerOptions> {
+    async fn subscribe(&self) -> Result<Consumer, ClientError> {
+        (self.client.subscribe(&self.topic, self.options.clone())).await
+    }
+}
+
 pub struct Subscription {
-    pub consumers: Vec<Consumer>,
+    places: Vec<Place<ConsumerOptions>>,
+    /// One for each place.
+    consumers: RefCell<Vec<Consumer>>,
     /// By producer name.
     arrivals: RefCell<BTreeMap<Vec<u8>, Arrivals>>,
     /// In a drain, the backlog's last entry until it has arrived.
@@ -79,19 +88,25 @@ impl Subscription {
             },
             ..ConsumerOptions::new(name)
         };
-        let mut consumers = Vec::new();
-        for _ in 0..args.consumers.get() {
-            consumers.push(clients.next().subscribe(topic, options.clone()).await?);
+        let places = (0..args.consumers.get()).map(|_| clients.place(topic, options.clone()));
+        let (places, mut consumers) = (Vec::from_iter(places), Vec::new());
+        for place in &places {
+            consumers.push(place.subscribe().await?);
         }
         let (last, acked) = match args.mode {
             Mode::Drain => consumers[0].last_and_acked_ids().await?,
             _ => (None, None),
         };
         Ok(Self {
-            consumers,
+            places,
+            consumers: RefCell::new(consumers),
             arrivals: RefCell::default(),
             last: Cell::new(last.filter(|_| last > acked)),
         })
+    }
+
+    pub fn consumer_count(&self) -> usize {
+        self.places.len()
     }
 
     /// End to end, only the messages of producers named here are counted.
@@ -113,23 +128,45 @@ impl Subscription {
 
     /// Ends only at the end of a backlog, or on an error.
     pub async fn consume(&self, worker: &Worker, index: usize) -> Result<(), ClientError> {
-        let mut unacked = Unacked::default();
-        poll_fn(|cx| {
-            self.take_deliveries(cx, worker, &self.consumers[index], &mut unacked)?;
-            match worker.run.args.mode == Mode::Drain && !self.has_backlog() {
-                true => Poll::Ready(Ok(())),
-                false => Poll::Pending,
+        loop {
+            let mut unacked = Unacked::default();
+            let ended = poll_fn(|cx| {
+                self.take_deliveries(cx, worker, &self.consumers.borrow()[index], &mut unacked)?;
+                match worker.run.args.mode == Mode::Drain && !self.has_backlog() {
+                    true => Poll::Ready(Ok(())),
+                    false => Poll::Pending,
+                }
+            });
+            match ended.await {
+                // What it had not acknowledged comes again, and counts as duplicates.
+                Err(ClientError::ClosedByBroker) => {
+                    let consumer = worker.reopen(async || self.places[index].subscribe().await);
+                    let consumer = consumer.await?;
+                    self.consumers.borrow_mut()[index] = consumer;
+                }
+                ended => return ended,
             }
-        })
-        .await
+        }
+    }
+
+    pub async fn close(self) -> Result<(), ClientError> {
+        let consumers = self.consumers.into_inner().into_iter();
+        try_join_all(consumers.map(Consumer::close)).await.map(drop)
     }
 
     /// Deletes the subscription, which only its last consumer may do.
-    pub async fn delete(&mut self) -> Result<(), ClientError> {
-        for consumer in self.consumers.split_off(1) {
+    pub async fn delete(self) -> Result<(), ClientError> {
+        let mut consumers = self.consumers.into_inner();
+        for consumer in consumers.split_off(1) {
             consumer.close().await?;
         }
-        self.consumers[0].unsubscribe().await
+        match consumers[0].unsubscribe().await {
+            // The topic has moved since this consumer last looked.
+            Err(_) if consumers[0].flow(0) == Err(ClientError::ClosedByBroker) => {
+                self.places[0].subscribe().await?.unsubscribe().await
+            }
+            outcome => outcome,
+        }
     }
 
     fn take_deliveries(
@@ -141,17 +178,22 @@ impl Subscription {
     ) -> Result<(), ClientError> {
         let (now, mut received) = (worker.clock(), 0);
         let window = worker.window(now);
-        while let Poll::Ready(delivery) = consumer.poll_delivery(cx) {
-            let delivery = delivery?;
+        let failure = loop {
+            let delivery = match consumer.poll_delivery(cx) {
+                Poll::Ready(Ok(delivery)) => delivery,
+                Poll::Ready(Err(failure)) => break Some(failure),
+                Poll::Pending => break None,
+            };
             received += self.count(worker, window, &delivery, now)?;
             self.last
                 .update(|last| last.filter(|&last| last > delivery.id));
             unacked.ids.push(delivery.id);
-        }
+        };
         worker.run.received.fetch_add(received, Ordering::Relaxed);
         if received > 0 {
             worker.progressed.notify_all();
         }
+        failure.map_or(Ok(()), Err)?;
         unacked.messages += received;
         let Some(&last) = unacked.ids.last() else {
             return Ok(());

@@ -25,6 +25,8 @@ enum Fault {
     Swap,
     Stall,
     Die,
+    /// Stores it without a receipt, and sends the producer and the consumer away.
+    Move,
 }
 
 const FAULTY_ENTRY: usize = 5;
@@ -65,12 +67,13 @@ impl Broker {
     }
 
     async fn serve(self: Rc<Self>, mut peer: RawConnection) -> Result<(), ClientError> {
-        let (mut consumer, mut delivered, mut sends) = (None, 0, 0);
+        let (mut consumer, mut delivered, mut sends, mut closed) = (None, 0, 0, None);
         loop {
             let Frame { command, payload } = peer.receive().await?;
             match &command {
                 Command::Flow(flow) => consumer = Some(flow.consumer_id),
                 Command::Ack(_) => self.acks.update(|count| count + 1),
+                Command::Send(send) if closed == Some(send.producer_id) => continue,
                 Command::Send(_) => {
                     sends += 1;
                     let mut copies = 1;
@@ -80,7 +83,7 @@ impl Broker {
                         Fault::Repeat => copies = 2,
                         Fault::Stall => time::sleep(Duration::from_secs(1)).await,
                         Fault::Die => return Ok(()),
-                        Fault::None | Fault::Swap => {}
+                        Fault::None | Fault::Swap | Fault::Move => {}
                     }
                     let mut log = self.log.borrow_mut();
                     log.extend(vec![payload; copies]);
@@ -90,7 +93,20 @@ impl Broker {
                 }
                 _ => {}
             }
-            if let Some(reply) = self.reply(command) {
+            if let (Fault::Move, FAULTY_ENTRY, Command::Send(send)) = (self.fault, sends, &command)
+            {
+                let producer = CommandCloseProducer {
+                    producer_id: send.producer_id,
+                    ..Default::default()
+                };
+                pulsar::encode(peer.queue(), producer);
+                let consumer = CommandCloseConsumer {
+                    consumer_id: consumer.take().unwrap(),
+                    ..Default::default()
+                };
+                pulsar::encode(peer.queue(), consumer);
+                (closed, delivered) = (Some(send.producer_id), 0);
+            } else if let Some(reply) = self.reply(command) {
                 pulsar::encode(peer.queue(), reply);
             }
             let awaits_swap = self.fault == Fault::Swap && sends == FAULTY_ENTRY - 1;
@@ -130,7 +146,7 @@ impl Broker {
             .into(),
             Command::Producer(request) => CommandProducerSuccess {
                 request_id: request.request_id,
-                producer_name: request.producer_id.to_string(),
+                producer_name: (request.producer_name).unwrap_or(request.producer_id.to_string()),
                 ..Default::default()
             }
             .into(),
@@ -281,6 +297,19 @@ fn loss_repeats_and_death_are_each_reported() {
     let died = run_once(Fault::Die, flags);
     assert!(died.failure.unwrap().contains("lost the connection"));
     assert_eq!(died.publish.unwrap().messages, 4);
+}
+
+#[test]
+fn a_topic_that_moves_is_followed_and_what_had_no_receipt_is_sent_again() {
+    // All eight entries are under way by then, the short last batch among them.
+    let flags = "--messages 30 --size 10 --batch-bytes 40";
+    let moved = run_once(Fault::Move, flags);
+    assert_eq!((moved.failure, moved.reopened), (None, 2));
+    // The four entries that were not acknowledged, and the one that was stored twice.
+    assert_eq!(moved.duplicates, 20);
+    for figures in [moved.publish.unwrap(), moved.consume.unwrap()] {
+        assert_eq!((figures.messages, figures.payload_bytes), (30, 300));
+    }
 }
 
 #[test]

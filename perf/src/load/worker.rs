@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use futures::future::{Either, select, try_join_all};
+use futures::future::{Either, select};
 use futures::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
 use geminga_netproto::client::{ClientError, Outgoing, ProducerOptions};
 use geminga_shard::random;
@@ -25,6 +25,8 @@ use super::window::Window;
 
 /// After Ctrl-C or a failure, tidying up must not keep the result waiting.
 const ABORTED_TIDY_MAX: Duration = Duration::from_secs(2);
+
+const REOPEN_PAUSE: Duration = Duration::from_millis(50);
 
 /// What the producers and consumers of one CPU share.
 pub struct Worker {
@@ -95,13 +97,9 @@ pub async fn work(run: Arc<Run>, partitions: Arc<[String]>, index: usize, count:
 }
 
 /// A subscription left behind would keep all that later runs publish.
-async fn tidy(mut subscription: Subscription, mode: Mode) -> Result<(), ClientError> {
+async fn tidy(subscription: Subscription, mode: Mode) -> Result<(), ClientError> {
     if mode == Mode::Backlog || subscription.has_backlog() {
-        let closing = subscription
-            .consumers
-            .into_iter()
-            .map(|consumer| consumer.close());
-        try_join_all(closing).await.map(drop)
+        subscription.close().await
     } else {
         subscription.delete().await
     }
@@ -122,6 +120,27 @@ impl Worker {
         self.window
             .update(|window| window.after(&self.run.cues, now));
         self.window.get()
+    }
+
+    /// For a producer or a consumer that its broker has sent away. That broker may be stopping, and
+    /// may be the only one in the URL.
+    pub async fn reopen<T>(
+        &self,
+        open: impl AsyncFn() -> Result<T, ClientError>,
+    ) -> Result<T, ClientError> {
+        use ClientError::{ClosedByBroker, Connect, Disconnected};
+        self.tally.borrow_mut().reopened += 1;
+        let deadline = time::now() + self.run.args.timeout;
+        loop {
+            match open().await {
+                Err(ClosedByBroker | Connect { .. } | Disconnected { .. })
+                    if time::now() < deadline =>
+                {
+                    time::sleep(REOPEN_PAUSE).await
+                }
+                opened => return opened,
+            }
+        }
     }
 
     /// Opens one partition's subscriptions, and after them its producers.
@@ -154,13 +173,15 @@ impl Worker {
                 outstanding_max: args.sends_in_flight(count),
                 ..ProducerOptions::default()
             };
-            let producer = for_producers.next().producer(topic, options).await?;
+            let own_place = for_producers.place(topic, options.clone());
+            let producer = own_place.client.producer(topic, options).await?;
             for &position in &own {
                 opened.borrow()[position].expect_producer(&producer.name());
             }
             let index = number * partitions.len() as u64 + place as u64;
             publishers.push(Publisher::new(
                 self.clone(),
+                own_place,
                 producer,
                 template.clone(),
                 index,
@@ -185,7 +206,7 @@ impl Worker {
             return publishing.await;
         }
         let consuming = all(subscriptions.iter().flat_map(|subscription| {
-            (0..subscription.consumers.len()).map(|index| subscription.consume(self, index))
+            (0..subscription.consumer_count()).map(|index| subscription.consume(self, index))
         }));
         let finishing = async {
             publishing.await?;
