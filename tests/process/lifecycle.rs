@@ -244,6 +244,31 @@ fn every_thread_stays_on_the_given_cpus() {
     server.stop();
 }
 
+#[test]
+fn shards_are_pinned_only_if_they_are_given_their_cpus_or_have_them_all() {
+    fn cpus_in(status: &str) -> &str {
+        let mut lines = status.lines();
+        (lines.find_map(|line| line.strip_prefix("Cpus_allowed_list:\t"))).unwrap()
+    }
+    let own = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = geminga_shard::allowed_cpus();
+    let (all, first, count) = (cpus_in(&own), allowed[0].to_string(), allowed.len());
+    for (flags, expected) in [
+        ("--shards 1".to_owned(), all),
+        (format!("--shards 1 --cpus {all}"), &first),
+        (format!("--shards {count}"), &first),
+    ] {
+        let data = scratch();
+        let server = Server::start(standalone(&data).args(flags.split(' ')));
+        let threads = server.process.proc_path("task").read_dir().unwrap();
+        let shard = threads
+            .filter_map(|it| std::fs::read_to_string(it.unwrap().path().join("status")).ok())
+            .find(|status| status.starts_with("Name:\tshard-0\n"));
+        assert_eq!(cpus_in(&shard.unwrap()), expected, "{flags}");
+        server.stop();
+    }
+}
+
 fn under_ulimit(limit: &str, geminga: &Command) -> Command {
     let mut command = Command::new("/bin/sh");
     let script = format!("ulimit {limit} && exec \"$@\"");

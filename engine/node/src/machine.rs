@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use geminga_shard::{ShardId, Shards};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, disable_transparent_huge_pages, sched_setaffinity};
 
@@ -54,6 +55,15 @@ pub(crate) fn confine_to(cpus: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|&cpu| set.set(cpu));
     sched_setaffinity(None, &set).with_context(|| format!("cannot run on CPUs {cpus:?}"))
+}
+
+/// Lets the kernel choose among `cpus` for each shard.
+pub(crate) async fn spread_over(cpus: &[usize], shards: &Shards) -> Result<()> {
+    for shard in (0..shards.count() as u16).map(ShardId) {
+        let cpus = cpus.to_vec();
+        (shards.spawn_on(shard, async move || confine_to(&cpus))).await?;
+    }
+    Ok(())
 }
 
 /// Descriptors that the kernel makes room for at the start, at 8 bytes each.

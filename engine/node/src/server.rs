@@ -135,6 +135,9 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             0
         },
     })?;
+    if !resources.pins_shards {
+        machine::spread_over(&resources.cpus, &shards).await?;
+    }
     // Opening the metadata store writes to it, which a disk with no free byte would refuse.
     let [journal_dir, ledger_dir] = directories.storage.clone().unwrap_or_default();
     for directory in directories.storage.clone().into_iter().flatten() {

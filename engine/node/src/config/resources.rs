@@ -28,6 +28,9 @@ pub(crate) struct Resources {
     pub cpus: Vec<usize>,
     /// One for each shard. With more shards than CPUs, some share.
     pub shard_cpus: Vec<usize>,
+    /// Otherwise each may run on any of `cpus`. Servers that use part of one machine, as containers
+    /// with a CPU quota do, would all choose its first CPUs.
+    pub pins_shards: bool,
     pub memory_bytes: usize,
     pub pulsar_connections_max: usize,
     pub http_connections_max: usize,
@@ -77,6 +80,7 @@ impl Resources {
         };
         Ok(Self {
             shard_cpus: cpus.iter().copied().cycle().take(shards).collect(),
+            pins_shards: keys.cpus.is_some() || shards >= cpus.len(),
             cpus,
             memory_bytes: memory_bytes as usize,
             pulsar_connections_max: keys.broker.max_connections.min(for_pulsar),
