@@ -5,6 +5,7 @@ mod authentication;
 mod cluster;
 mod commands;
 mod compaction;
+mod completions;
 mod crashes;
 mod full_disk;
 mod geo;

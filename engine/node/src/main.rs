@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use geminga::config::{Config, Flags, reference};
 use geminga::server;
 
@@ -43,6 +43,8 @@ enum Command {
     MoveJournal(geminga_cli::MoveJournalArgs),
     /// List every setting of a server, with its default and its meaning
     Settings,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -61,6 +63,11 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Inspect(args) => geminga_cli::inspect(args),
         Command::MoveJournal(args) => geminga_cli::move_journal(args),
         Command::Settings => print(&reference()?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "geminga", &mut script);
+            print(str::from_utf8(&script)?)
+        }
     }
 }
 
