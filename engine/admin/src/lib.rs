@@ -3,6 +3,7 @@
 mod access;
 mod bookies;
 mod brokers;
+mod caught_up;
 mod clusters;
 mod compaction;
 mod coord;
@@ -38,6 +39,7 @@ use geminga_ledger_client::{Quorum, Roster};
 use geminga_shard::PerShard;
 
 use crate::access::{Gate, Routes, Who};
+use crate::caught_up::CatchingUp;
 pub use crate::coord::{Coordination, Vitals};
 use crate::error::ApiError;
 pub use crate::gateway::gateway;
@@ -52,6 +54,8 @@ pub struct Services {
     pub broker: Option<BrokerHandle>,
     /// In a cluster: its bookies, and its default quorum.
     pub bookies: Option<(Roster, Quorum)>,
+    /// Whether this node is one of those.
+    pub is_bookie: bool,
     pub metrics: Box<metrics::Sources>,
 }
 
@@ -67,6 +71,7 @@ impl Services {
             }),
             broker: Some(broker),
             bookies: None,
+            is_bookie: false,
         }
     }
 }
@@ -87,6 +92,8 @@ fn routes(
 ) -> Router {
     let scrapes = metrics::Scrapes::new(&services, coordination.clone(), metrics);
     let client = coordination.as_ref().map(|it| it.client.clone());
+    let own_roster = services.bookies.clone().filter(|_| services.is_bookie);
+    let catching_up = CatchingUp::new(coordination.clone(), own_roster.map(|(roster, _)| roster));
     let api = services.broker.map(|broker| Api { broker, http_port });
     let gate = Gate {
         authenticator,
@@ -103,6 +110,7 @@ fn routes(
             }
             None => bookies::routes_when_standalone().into_router(()),
         })
+        .merge(caught_up::routes().into_router(catching_up))
         .merge(metrics::routes().into_router(scrapes))
         .merge(node_routes().into_router(coordination))
         .method_not_allowed_fallback(unsupported)
@@ -116,6 +124,7 @@ pub fn paths() -> Vec<String> {
     [
         broker.into_paths(),
         bookies.into_paths(),
+        caught_up::routes().into_paths(),
         coord::routes().into_paths(),
         metrics::routes().into_paths(),
         node_routes().into_paths(),
@@ -127,8 +136,8 @@ fn node_routes() -> Routes<Option<Coordination>> {
     Routes::new().route("/status.html", get(readiness), Who::Anyone)
 }
 
-/// Whoever replaces nodes in turn goes on to the next at this sign, so it waits for the vote. It
-/// does not follow the quorum: open ledgers take messages without one.
+/// A member without its vote does not yet serve its role. This does not follow the quorum: open
+/// ledgers take messages without one.
 async fn readiness(
     State(coordination): State<Option<Coordination>>,
 ) -> Result<&'static str, ApiError> {

@@ -47,5 +47,5 @@ pub use record::{Extent, Fragment, LedgerRecord, State, Totals, ledger_in};
 #[cfg(fuzzing)]
 pub use remote::fuzzing;
 pub use remote::serve_bookie;
-pub use roster::{Advert, Announcer, Census, Holding, OrderError, Roster, Standing};
+pub use roster::{Advert, Announcer, Census, Holding, OrderError, Roster, Shortfall, Standing};
 pub use writer::Writer;

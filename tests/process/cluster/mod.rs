@@ -3,6 +3,7 @@
 mod backup;
 mod bookies;
 mod brokers;
+mod caught_up;
 mod coord;
 mod joining;
 pub mod nodes;

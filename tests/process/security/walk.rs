@@ -28,6 +28,7 @@ const ROOT: Roles = &["root"];
 #[rustfmt::skip]
 const RULES: &[(&str, Roles, &str)] = &[
     ("/status.html", ANYONE, "."),
+    ("/geminga/v1/caught-up", ANYONE, "."),
     ("/metrics", &["scraper", "root"], ". /"),
     ("/admin/v2/clusters", ANY_ROLE, "."),
     ("/admin/v2/clusters/{cluster}", ROOT, ". /peers /failureDomains /namespaceIsolationPolicies"),

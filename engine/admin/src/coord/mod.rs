@@ -64,6 +64,11 @@ impl Coordination {
         let vitals = self.member.as_ref().map(|vitals| vitals());
         vitals.is_some_and(|it| !it.is_voter() && it.report.state != served::State::Removed)
     }
+
+    /// Whether every member votes, and follows the leader. It asks them all.
+    pub(crate) async fn is_whole(&self) -> bool {
+        Standing::of(&self.client.survey().await).healthy
+    }
 }
 
 /// `None` if the metadata is in another kind of store.

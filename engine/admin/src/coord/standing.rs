@@ -24,7 +24,7 @@ pub(super) struct Standing {
     term: u64,
     has_quorum: bool,
     /// Every member votes, and follows the leader.
-    healthy: bool,
+    pub healthy: bool,
     /// How many more voters may fail.
     can_lose: usize,
     /// Why there is no quorum.

@@ -176,6 +176,7 @@ mod tests {
         let services = Services {
             broker: None,
             bookies: None,
+            is_bookie: false,
             metrics: Box::new(Sources {
                 cluster_name: "a\nb".into(),
                 roles: "coord".into(),

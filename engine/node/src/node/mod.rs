@@ -297,6 +297,7 @@ impl Node {
         geminga_admin::Services {
             broker: self.broker.clone(),
             bookies: Some((self.roster.clone(), options.ledgers.quorum)),
+            is_bookie: options.roles.bookie,
             metrics: Box::new(Sources {
                 cluster_name: options.base.cluster_name.clone(),
                 roles: options.roles.into(),

@@ -14,7 +14,7 @@ use geminga_coord::{Metadata, MetadataError, Mirror, RecordError, Txn, Versioned
 use geminga_shard::sync::Stop;
 
 pub use self::advert::{Advert, Announcer};
-pub use self::operator::{Census, Holding, OrderError};
+pub use self::operator::{Census, Holding, OrderError, Shortfall};
 use crate::{BookieInfo, Status};
 
 /// One process's view of them, for any thread. It may be stale: safety never rests on it.

@@ -26,6 +26,14 @@ pub struct Census {
     pub under_replicated: u64,
 }
 
+#[derive(Debug, Default)]
+pub struct Shortfall {
+    /// The under-replicated ledgers whose records can be read.
+    pub ledgers: Vec<LedgerId>,
+    /// These may have gaps that their records do not show yet.
+    pub has_open_ledgers: bool,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum OrderError {
     #[error("No bookie has the id or address {0:?}")]
@@ -36,13 +44,19 @@ pub enum OrderError {
     Metadata(#[from] MetadataError),
 }
 
+fn lacks_a_copy(record: &LedgerRecord, standings: &BTreeMap<BookieId, Standing>) -> bool {
+    let serves = |it: &Standing| it.status() != Status::Down && it.duty != Duty::Lost;
+    let is_there = |bookie| standings.get(&bookie).is_some_and(serves);
+    !record.doubtful().is_empty() || !record.bookies().into_iter().all(is_there)
+}
+
 impl Roster {
     /// Reads every ledger's record.
     pub async fn census(&self) -> Result<Census, MetadataError> {
-        let standings = self.standings().into_iter();
+        let standings = self.standings();
         let mut census = Census {
-            bookies: standings
-                .map(|(id, it)| (id, (it, Holding::default())))
+            bookies: (standings.iter())
+                .map(|(&id, it)| (id, (it.clone(), Holding::default())))
                 .collect(),
             ..Census::default()
         };
@@ -55,20 +69,35 @@ impl Roster {
                     continue;
                 };
                 let doubtful = record.doubtful();
-                let mut is_whole = doubtful.is_empty();
                 for bookie in record.bookies() {
-                    let Some((standing, holding)) = census.bookies.get_mut(&bookie) else {
-                        is_whole = false;
-                        continue;
-                    };
-                    holding.ledgers += 1;
-                    holding.incomplete += u64::from(doubtful.contains(&bookie));
-                    is_whole &= standing.status() != Status::Down && standing.duty != Duty::Lost;
+                    if let Some((_, holding)) = census.bookies.get_mut(&bookie) {
+                        holding.ledgers += 1;
+                        holding.incomplete += u64::from(doubtful.contains(&bookie));
+                    }
                 }
-                census.under_replicated += u64::from(!is_whole);
+                census.under_replicated += u64::from(lacks_a_copy(&record, &standings));
             }
         }
         Ok(census)
+    }
+
+    /// Reads every ledger's record.
+    pub async fn shortfall(&self) -> Result<Shortfall, MetadataError> {
+        let (standings, mut found) = (self.standings(), Shortfall::default());
+        let mut pages = LedgerRecord::pages(&self.metadata);
+        while let Some(page) = pages.try_next().await? {
+            for (ledger, record) in page.into_iter().flatten() {
+                found.has_open_ledgers |= !matches!(record.state, State::Closed(_));
+                (found.ledgers).extend(lacks_a_copy(&record, &standings).then_some(ledger));
+            }
+        }
+        Ok(found)
+    }
+
+    /// A ledger that has been deleted is not.
+    pub async fn is_under_replicated(&self, ledger: LedgerId) -> Result<bool, MetadataError> {
+        let found = LedgerRecord::fetch(&self.metadata, ledger).await?;
+        Ok(found.is_some_and(|(record, _)| lacks_a_copy(&record, &self.standings())))
     }
 
     /// By its id, or by its address. There a lost bookie gives way to its successor.

@@ -1,0 +1,112 @@
+//! Whether the cluster has got over this node's last absence, so that the next node may go.
+//!
+//! Under load some ledger that has just closed nearly always lacks its slowest copy, so to wait for
+//! none would be to wait for ever. This waits for those that lacked one just after the start. Once
+//! it has said yes it never says no again, or one node's failure would make all the others unready.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use geminga_coord::MetadataError;
+use geminga_ledger_client::Roster;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::Coordination;
+use crate::access::{Routes, Who};
+use crate::error::ApiError;
+
+/// An open ledger's gaps are recorded when it rolls over, which it does once its writer has stopped
+/// shunning the bookie that came back.
+const ROLLOVER_TIME: Duration = Duration::from_secs(15);
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+/// Long enough that a node with nothing to wait for says so to the first who asks.
+const FIRST_ANSWER_TIME_MAX: Duration = Duration::from_millis(500);
+
+/// What is still awaited, in words for anyone. `None` once nothing is.
+type Awaited = Option<String>;
+
+/// The work begins with the first request, and is done once, however many ask.
+#[derive(Clone)]
+pub(crate) struct CatchingUp {
+    ready_at: Instant,
+    coordination: Option<Coordination>,
+    /// If this node is a bookie.
+    roster: Option<Roster>,
+    awaited: Arc<OnceLock<watch::Receiver<Awaited>>>,
+}
+
+pub(crate) fn routes() -> Routes<CatchingUp> {
+    Routes::new().route("/geminga/v1/caught-up", get(answer), Who::Anyone)
+}
+
+async fn answer(State(node): State<CatchingUp>) -> Result<&'static str, ApiError> {
+    let begin = || {
+        let (progress, awaited) = watch::channel(Some("a first look at the cluster".to_owned()));
+        tokio::spawn(node.clone().follow(progress));
+        awaited
+    };
+    let mut awaited = node.awaited.get_or_init(begin).clone();
+    drop(timeout(FIRST_ANSWER_TIME_MAX, awaited.wait_for(Option::is_none)).await);
+    let awaited = awaited.borrow().clone();
+    awaited.map_or(Ok("OK"), |what| {
+        let reason = format!("This node is waiting for {what}");
+        Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
+    })
+}
+
+impl CatchingUp {
+    pub fn new(coordination: Option<Coordination>, roster: Option<Roster>) -> Self {
+        Self {
+            ready_at: Instant::now(),
+            coordination,
+            roster,
+            awaited: Arc::default(),
+        }
+    }
+
+    async fn follow(self, progress: watch::Sender<Awaited>) {
+        let awaiting = |what: &str| drop(progress.send_replace(Some(what.to_owned())));
+        if let Some(group) = self.coordination.as_ref().filter(|it| it.member.is_some()) {
+            while !group.is_whole().await {
+                awaiting("every member of the coord role to vote and follow one leader");
+                sleep(LOOK_EVERY).await;
+            }
+        }
+        if let Some(roster) = &self.roster {
+            while self.await_repair(roster, &awaiting).await.is_err() {
+                awaiting("the metadata store");
+                sleep(LOOK_EVERY).await;
+            }
+        }
+        progress.send_replace(None);
+    }
+
+    async fn await_repair(
+        &self,
+        roster: &Roster,
+        awaiting: &impl Fn(&str),
+    ) -> Result<(), MetadataError> {
+        let rolled_over = self.ready_at + ROLLOVER_TIME;
+        let is_early = Instant::now() < rolled_over;
+        let mut found = roster.shortfall().await?;
+        if is_early && found.has_open_ledgers {
+            awaiting("open ledgers to roll over");
+            sleep_until(rolled_over).await;
+            found = roster.shortfall().await?;
+        }
+        for (done, &ledger) in found.ledgers.iter().enumerate() {
+            while roster.is_under_replicated(ledger).await? {
+                let left = found.ledgers.len() - done;
+                awaiting(&format!("the repair of up to {left} ledgers"));
+                sleep(LOOK_EVERY).await;
+            }
+        }
+        Ok(())
+    }
+}
