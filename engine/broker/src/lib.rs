@@ -33,7 +33,7 @@ pub mod transaction;
 
 pub use crate::broker::{BrokerSeed, Resources};
 pub use crate::catalog::{Tenant, TopicDefinition};
-pub use crate::cluster::{BundleRange, Cluster, Member, Owner};
+pub use crate::cluster::{BundleRange, Cluster, Label, Member, Owner};
 pub use crate::config::{Config, ConfigError};
 pub use crate::error::BrokerError;
 pub use crate::handle::{BrokerHandle, Identity};

@@ -34,6 +34,8 @@ pub(crate) struct Client {
     pub principal: Option<Principal>,
     /// Its replicators name each message's position in their own log.
     pub names_positions: bool,
+    /// It can dial no broker, and reaches them all through the node that brought it here.
+    pub is_proxied: bool,
 }
 
 impl Client {

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use geminga_shard::{Budget, BufferPool};
 
 use super::handshake::HANDSHAKE_BYTES_MAX;
-use crate::link::{FrameReader, LinkError, Pipe, SendQueue};
+use crate::link::{FrameReader, LinkError, SendQueue};
+use crate::tls::Channel;
 
 /// The limit on a frame, unless its service sets another. Memory follows the bytes that arrive.
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
@@ -19,7 +20,7 @@ pub const FRAME_BYTES_MAX: usize = 256 << 20;
 ///
 /// Dropping it closes it. What was flushed is still sent, if nothing was left unread.
 pub struct Connection {
-    pipe: Box<dyn Pipe>,
+    pipe: Channel,
     peer: SocketAddr,
     frames: FrameReader,
     queue: SendQueue,
@@ -28,16 +29,12 @@ pub struct Connection {
 
 impl Connection {
     /// A connection whose handshake is yet to come.
-    pub(super) fn new(
-        pipe: impl Pipe + 'static,
-        peer: SocketAddr,
-        pool: &BufferPool,
-    ) -> Connection {
+    pub(super) fn new(pipe: impl Into<Channel>, peer: SocketAddr, pool: &BufferPool) -> Connection {
         // A budget of its own, or a peer that froze in the middle of a large frame would hold up
         // the others. Peers are few, and the pool is charged all the same.
         let large_frames = Budget::new(FRAME_BYTES_MAX);
         Connection {
-            pipe: Box::new(pipe),
+            pipe: pipe.into(),
             peer,
             frames: FrameReader::new(pool.clone(), large_frames, HANDSHAKE_BYTES_MAX),
             queue: SendQueue::new(pool.clone()),
@@ -57,6 +54,11 @@ impl Connection {
 
     pub(super) fn push_leftover(&mut self, bytes: &[u8]) {
         self.frames.push_leftover(bytes);
+    }
+
+    /// For a service with a protocol of its own. Call it before anything is sent or received.
+    pub fn into_channel(self) -> Channel {
+        self.pipe
     }
 
     /// The newest version that both sides speak.
@@ -91,7 +93,7 @@ impl Connection {
 
     /// Writes until the queue is empty or the peer has no more room.
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.queue.poll_flush(cx, &*self.pipe)
+        self.queue.poll_flush(cx, &self.pipe)
     }
 
     /// The next whole frame, without its length. After `None`, call [`poll_fill`](Self::poll_fill).
@@ -102,7 +104,7 @@ impl Connection {
 
     /// Reads once, unless a whole frame is already waiting.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), LinkError>> {
-        self.frames.poll_fill(cx, &*self.pipe)
+        self.frames.poll_fill(cx, &self.pipe)
     }
 
     /// Reads nothing meanwhile, so two sides that both flush more than the network holds would

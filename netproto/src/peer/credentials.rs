@@ -23,12 +23,16 @@ pub struct Credentials(Renewable<Configs>);
 #[derive(Clone)]
 struct Configs {
     dialling: Arc<ClientConfig>,
+    proxying: Arc<ClientConfig>,
     listening: Arc<ServerConfig>,
 }
 
 impl Credentials {
     /// By this a handshake says that it is a node's.
     pub const ALPN: &[u8] = b"geminga-peer";
+
+    /// By this it says that the node makes its clients' HTTP requests, and claims no right of its own.
+    pub const PROXY_ALPN: &[u8] = b"geminga-proxy";
 
     /// Reads three PEM files, blocking. `certificate` has the node's own first, then any
     /// intermediate ones, and may be the same file as `key`.
@@ -62,6 +66,10 @@ impl Credentials {
         self.0.current().dialling.into()
     }
 
+    pub fn proxy_connector(&self) -> Connector {
+        self.0.current().proxying.into()
+    }
+
     pub fn listening(&self) -> Arc<ServerConfig> {
         self.0.current().listening
     }
@@ -93,16 +101,19 @@ impl Configs {
             .expect(SUPPORTED)
             .with_root_certificates(roots)
             .with_client_cert_resolver(own.clone());
+        let mut proxying = dialling.clone();
         dialling.alpn_protocols = vec![Credentials::ALPN.to_vec()];
+        proxying.alpn_protocols = vec![Credentials::PROXY_ALPN.to_vec()];
         let listening = ServerConfig::builder_with_provider(tls::provider())
             .with_protocol_versions(&[&TLS13])
             .expect(SUPPORTED)
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(own);
         let mut listening = tls::without_resumption(listening);
-        listening.alpn_protocols = vec![Credentials::ALPN.to_vec()];
+        listening.alpn_protocols = vec![Credentials::ALPN.into(), Credentials::PROXY_ALPN.into()];
         Ok(Configs {
             dialling: Arc::new(dialling),
+            proxying: Arc::new(proxying),
             listening: Arc::new(listening),
         })
     }

@@ -21,6 +21,7 @@ pub fn samples() -> Vec<Vec<u8>> {
     let hellos = [
         Some(bookie),
         Some(broker),
+        Some(Service::Proxied { slot: Slot(9) }),
         Some(Service::Coord),
         Some(Service::Raft),
         None,

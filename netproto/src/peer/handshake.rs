@@ -63,6 +63,7 @@ impl Hello {
             Some(Service::Coord) => (wire::ServiceKind::Coord, None, 0),
             Some(Service::Raft) => (wire::ServiceKind::Raft, None, 0),
             Some(Service::Broker { slot }) => (wire::ServiceKind::Broker, None, slot.0),
+            Some(Service::Proxied { slot }) => (wire::ServiceKind::Proxied, None, slot.0),
             None => (wire::ServiceKind::Unknown, None, 0),
         };
         let mut builder = FlatBufferBuilder::new();
@@ -92,6 +93,9 @@ impl Hello {
             (wire::ServiceKind::Coord, _) => Some(Service::Coord),
             (wire::ServiceKind::Raft, _) => Some(Service::Raft),
             (wire::ServiceKind::Broker, _) => Some(Service::Broker {
+                slot: Slot(hello.slot()),
+            }),
+            (wire::ServiceKind::Proxied, _) => Some(Service::Proxied {
                 slot: Slot(hello.slot()),
             }),
             _ => None,

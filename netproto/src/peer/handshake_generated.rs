@@ -6,15 +6,16 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SERVICE_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SERVICE_KIND: u8 = 4;
+pub const ENUM_MAX_SERVICE_KIND: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SERVICE_KIND: [ServiceKind; 5] = [
+pub const ENUM_VALUES_SERVICE_KIND: [ServiceKind; 6] = [
   ServiceKind::Unknown,
   ServiceKind::Bookie,
   ServiceKind::Coord,
   ServiceKind::Broker,
   ServiceKind::Raft,
+  ServiceKind::Proxied,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -27,15 +28,17 @@ impl ServiceKind {
   pub const Coord: Self = Self(2);
   pub const Broker: Self = Self(3);
   pub const Raft: Self = Self(4);
+  pub const Proxied: Self = Self(5);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_MAX: u8 = 5;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Unknown,
     Self::Bookie,
     Self::Coord,
     Self::Broker,
     Self::Raft,
+    Self::Proxied,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -45,6 +48,7 @@ impl ServiceKind {
       Self::Coord => Some("Coord"),
       Self::Broker => Some("Broker"),
       Self::Raft => Some("Raft"),
+      Self::Proxied => Some("Proxied"),
       _ => None,
     }
   }

@@ -51,6 +51,8 @@ pub enum Service {
     Raft,
     /// The topics and transaction coordinators of the broker's shard that serves this slot.
     Broker { slot: Slot },
+    /// Pulsar's protocol with that shard, for a client of the dialer's. The dialer speaks first.
+    Proxied { slot: Slot },
 }
 
 impl Service {
@@ -69,7 +71,9 @@ impl Service {
             Service::Coord | Service::Raft => {
                 Err("this node does not have the coord role".to_owned())
             }
-            Service::Broker { .. } => Err("this node does not have the broker role".to_owned()),
+            Service::Broker { .. } | Service::Proxied { .. } => {
+                Err("this node does not have the broker role".to_owned())
+            }
         }
     }
 }

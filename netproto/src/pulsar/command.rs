@@ -34,5 +34,13 @@ impl Command {
     }
 }
 
+impl proto::CommandConnect {
+    /// Whether it opens the link of a Geminga cluster's replicators.
+    pub fn is_from_another_cluster(&self) -> bool {
+        let features = self.feature_flags.unwrap_or_default();
+        self.client_version.starts_with("Geminga") && features.supports_repl_dedup_by_lid_and_eid()
+    }
+}
+
 // Commands are moved about once per message; the build script boxes the large ones.
 const _: () = assert!(size_of::<Command>() <= 176);

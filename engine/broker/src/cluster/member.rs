@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
-use geminga_coord::{RecordError, Versioned, record};
-use geminga_netproto::tls::Ports;
+use geminga_coord::{Metadata, Mirror, RecordError, Versioned, record};
+use geminga_netproto::peer::{Dialer, PeerError, Service};
+use geminga_netproto::tls::{Channel, Ports};
 use geminga_shard::{ShardId, Slot};
 
 use super::{FORMAT_VERSION, records_generated as stored};
 
-pub(super) const PREFIX: &str = "/members/brokers/";
+const PREFIX: &str = "/members/brokers/";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -41,6 +42,11 @@ impl Member {
             shards: shards as u16,
             load: 0,
         }
+    }
+
+    /// Of the brokers that hold a lease.
+    pub fn mirror(metadata: Metadata) -> Mirror<Self> {
+        Mirror::new(metadata, PREFIX, Self::decode)
     }
 
     pub fn with_tls(self, tls_port: Option<u16>, https_port: Option<u16>) -> Self {
@@ -74,6 +80,17 @@ impl Member {
         format!("{}:{}", self.host(), self.peer_port)
     }
 
+    /// A connection that the broker serves by [`serve_proxied`](crate::BrokerHandle::serve_proxied).
+    pub async fn dial_for_client(
+        &self,
+        dialer: &Dialer,
+        shard: ShardId,
+    ) -> Result<Channel, PeerError> {
+        let (address, slot) = (self.peer_address(), Slot(shard.0 as u8));
+        let connection = dialer.dial(&address, Service::Proxied { slot }).await?;
+        Ok(connection.into_channel())
+    }
+
     pub(crate) fn shard_of(&self, slot: Slot) -> ShardId {
         slot.shard(self.shards.max(1).into())
     }
@@ -101,7 +118,7 @@ impl Member {
         record::seal_table(FORMAT_VERSION, builder, root)
     }
 
-    pub(super) fn decode(key: &str, row: &Versioned) -> Result<Self, RecordError> {
+    fn decode(key: &str, row: &Versioned) -> Result<Self, RecordError> {
         let fields = record::open_table::<stored::BrokerRecord>(key, &row.value, FORMAT_VERSION)?;
         Ok(Self {
             address: key[PREFIX.len()..].into(),

@@ -8,6 +8,7 @@ mod administration;
 mod balance;
 mod bundles;
 mod duties;
+mod label;
 mod member;
 mod ownership;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -24,6 +25,7 @@ pub(crate) use self::administration::{creating_bundles, removing_bundles};
 pub use self::bundles::BundleRange;
 use self::bundles::Bundles;
 pub(crate) use self::duties::release_lost_topics;
+pub use self::label::Label;
 pub use self::member::Member;
 pub use self::ownership::Owner;
 pub(crate) use self::ownership::Ownership;
@@ -64,7 +66,7 @@ impl Cluster {
 
     pub fn new(metadata: Metadata, session: Session, own: Member) -> Self {
         Self(Arc::new(View {
-            members: Mirror::new(metadata.clone(), member::PREFIX, Member::decode),
+            members: Member::mirror(metadata.clone()),
             bundles: Mirror::new(metadata.clone(), bundles::PREFIX, Bundles::decode),
             policies: Mirror::new(metadata.clone(), POLICIES_PREFIX, |_, row| Ok(row.revision)),
             peer_port: OnceLock::new(),
@@ -95,6 +97,10 @@ impl Cluster {
     pub(crate) fn version_of_owners(&self) -> (u64, Vec<Arc<str>>) {
         let members = self.members().into_iter().map(|it| it.address);
         (self.0.bundles.version(), members.collect())
+    }
+
+    pub(crate) fn own(&self) -> &Member {
+        &self.0.own
     }
 
     /// The brokers that hold a lease.

@@ -1,5 +1,6 @@
 //! Who a connection's client is, from its CONNECT for as long as its credentials hold.
 
+use std::net::IpAddr;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ pub(super) struct Credential {
     authenticator: Authenticator,
     method: String,
     certificate: Option<Bytes>,
+    address: IpAddr,
     can_refresh: bool,
     accepted: Accepted,
     _seat: RoleSeat,
@@ -70,6 +72,7 @@ impl Credential {
         authenticator: &Authenticator,
         connect: &CommandConnect,
         certificate: Option<Bytes>,
+        address: IpAddr,
     ) -> Result<Box<Self>, Hangup> {
         // Ignoring these would give a proxy's clients the proxy's own rights.
         if !connect.original_principal().is_empty() || !connect.original_auth_data().is_empty() {
@@ -78,7 +81,7 @@ impl Credential {
         let method = connect.auth_method_name();
         let proof = Proof::from_connect(method, connect.auth_data(), certificate.as_deref());
         let flags = connect.feature_flags.as_ref();
-        let accepted = check(authenticator.clone(), proof).await?;
+        let accepted = check(authenticator.clone(), proof.sent_from(address)).await?;
         let seat = (broker.role_seats()).take(&accepted.principal, broker.connections());
         let crowded = "The broker is nearly full, and this role has its share of connections";
         Ok(Box::new(Self {
@@ -87,6 +90,7 @@ impl Credential {
             authenticator: authenticator.clone(),
             method: method.into(),
             certificate,
+            address,
             can_refresh: flags.is_some_and(|flags| flags.supports_auth_refresh()),
             challenged: None,
             refresh_time: REFRESH_TIME,
@@ -146,7 +150,7 @@ impl Credential {
         let data = answer.response.as_ref().map(AuthData::auth_data);
         let certificate = self.certificate.as_deref();
         let proof = Proof::from_connect(&self.method, data.unwrap_or_default(), certificate);
-        self.begin_check(proof);
+        self.begin_check(proof.sent_from(self.address));
         Ok(())
     }
 

@@ -19,15 +19,15 @@ use geminga_shard::net::{Listener, Stream};
 use geminga_shard::{Charge, Pacer, ShardId, time};
 use tracing::{debug, info, warn};
 
+use super::Hangup;
 use super::credential::Credential;
 use super::liveness::HOARDING_MAX;
 use super::quic::{self, Pass};
 use super::socket::Socket;
 use super::transport::{self, Transport};
-use super::{Hangup, lookup};
-use crate::BrokerHandle;
 use crate::broker::Broker;
 use crate::outbox::{Client, Outbox, UNASKED};
+use crate::{BrokerHandle, Label};
 
 /// Room for a long token or certificate chain. Larger frames need a connection first.
 const CONNECT_BYTES_MAX: usize = 256 << 10;
@@ -36,6 +36,14 @@ const CONNECT_BYTES_MAX: usize = 256 << 10;
 const VERSION_CHARS_MAX: usize = 128;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// How a connection came.
+pub(super) enum Way {
+    Port,
+    Quic(Pass),
+    /// From a node, which is trusted to say who its client is.
+    Proxy,
+}
 
 /// Sockets go to each of `shards` in turn.
 pub(crate) async fn accept(
@@ -82,7 +90,7 @@ async fn accept_sockets(
         let stream = stream.into_portable();
         match tls.clone() {
             None => {
-                let greet = move |broker| greet(broker, stream.bind().into(), seat, None);
+                let greet = move |broker| greet(broker, stream.bind().into(), seat, Way::Port);
                 handle.spawn_on(shard, greet).await;
             }
             Some(acceptor) => {
@@ -108,7 +116,7 @@ async fn greet_over_tls(
     match secured {
         Ok(secured) => {
             drop(stream);
-            greet(broker, secured.into(), seat, None).await;
+            greet(broker, secured.into(), seat, Way::Port).await;
         }
         Err(Hangup::Link(LinkError::Io(error))) => match Failure::within(&error) {
             // Other brokers knock like this too, to see whether this one is alive.
@@ -128,8 +136,7 @@ async fn greet_over_tls(
     }
 }
 
-/// `pass` comes with a stream of QUIC.
-pub(super) async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge, pass: Option<Pass>) {
+pub(super) async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge, way: Way) {
     let address = stream.peer_addr();
     let mut frames = FrameReader::new(
         broker.pool.clone(),
@@ -144,12 +151,9 @@ pub(super) async fn greet(broker: Rc<Broker>, stream: Transport, seat: Charge, p
         Err(hangup) => return hangup.log(address),
     };
     let leftover = frames.into_leftover();
-    let wanted = connect
-        .proxy_to_broker_url
-        .as_deref()
-        .and_then(lookup::steered_shard);
+    let wanted = Label::parse(connect.proxy_to_broker_url()).map(|label| label.shard);
     let serve = async move |broker, stream| {
-        serve(broker, stream, address, &connect, leftover, pass).await;
+        serve(broker, stream, address, &connect, leftover, way).await;
         drop(seat);
     };
     // A client may name a shard that a restart has since removed. Relaying will serve it.
@@ -209,14 +213,26 @@ async fn serve(
     address: SocketAddr,
     connect: &CommandConnect,
     leftover: Vec<u8>,
-    pass: Option<Pass>,
+    way: Way,
 ) {
     let config = broker.config();
     let secured = match &stream {
         Transport::Plain(_) => None,
         Transport::Tls(_) | Transport::Quic(_) => Some(stream.clone()),
     };
-    let certificate = || secured.as_ref()?.certificate();
+    let is_proxied = matches!(way, Way::Proxy);
+    if !is_proxied && (connect.client_address.is_some() || connect.client_certificate.is_some()) {
+        let hangup = Hangup::Unauthenticated("Only a node may speak for another client".into());
+        if let Some(refusal) = hangup.refusal() {
+            turn_away(&broker, &stream, refusal);
+        }
+        return hangup.log(address);
+    }
+    let address = connect.client_address().parse().unwrap_or(address);
+    let certificate = || match is_proxied {
+        true => connect.client_certificate.clone().map(Into::into),
+        false => secured.as_ref()?.certificate(),
+    };
     let credential = match &broker.handle.identity().authenticator {
         None => None,
         Some(with) => match Box::pin(Credential::establish(
@@ -224,6 +240,7 @@ async fn serve(
             with,
             connect,
             certificate(),
+            address.ip(),
         ))
         .await
         {
@@ -240,12 +257,11 @@ async fn serve(
             }
         },
     };
-    pass.iter().for_each(Pass::admit);
+    if let Way::Quic(pass) = &way {
+        pass.admit();
+    }
     // Receipts for another cluster cross the same long path as its messages.
-    let features = connect.feature_flags.unwrap_or_default();
-    if connect.client_version.starts_with("Geminga")
-        && features.supports_repl_dedup_by_lid_and_eid()
-    {
+    if connect.is_from_another_cluster() && !is_proxied {
         stream.expect_loss();
     }
     let version = connect
@@ -259,6 +275,7 @@ async fn serve(
         principal: credential.as_ref().map(|it| it.principal().clone()),
         names_positions: (connect.feature_flags.as_ref())
             .is_some_and(FeatureFlags::supports_repl_dedup_by_lid_and_eid),
+        is_proxied,
     };
     let outbox = Outbox::new(client, broker.pool.clone());
     outbox.send(CommandConnected {

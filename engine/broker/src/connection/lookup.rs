@@ -1,6 +1,6 @@
 //! Lookups, and steering. A cluster redirects to the owner, which names its shard's own port. On a
 //! lone broker each shard has a logical address that clients reach through the one
-//! real port, and then name in CONNECT.
+//! real port, and then name in CONNECT. So has each shard of a cluster, for a proxy's clients.
 
 use geminga_netproto::pulsar::proto::{
     CommandLookupTopic, CommandLookupTopicResponse, CommandPartitionedTopicMetadata,
@@ -8,26 +8,17 @@ use geminga_netproto::pulsar::proto::{
     command_partitioned_topic_metadata_response as metadata,
 };
 use geminga_netproto::tls::{Ports, Scheme};
-use geminga_shard::ShardId;
 
 use super::session::Session;
 use crate::permission::{Action, Need};
 use crate::transaction::{COORDINATORS, coordinators_topic};
-use crate::{BrokerError, Owner, TopicName};
+use crate::{BrokerError, Cluster, Label, Owner, TopicName};
 
-/// `.invalid` never resolves, so a client that tried to dial it would reach nobody.
-const LOGICAL_PREFIX: &str = "shard-";
-const LOGICAL_SUFFIX: &str = ".geminga.invalid";
-
-/// Clients send it with a scheme or without, and with whichever port the lookup gave them.
-pub(super) fn steered_shard(logical_address: &str) -> Option<ShardId> {
-    let (host, _port) = logical_address.rsplit('/').next()?.rsplit_once(':')?;
-    host.strip_prefix(LOGICAL_PREFIX)?
-        .strip_suffix(LOGICAL_SUFFIX)?
-        .parse()
-        .ok()
-        .map(ShardId)
-}
+/// Which ports a proxy has open is not known here.
+const PROXY_PORTS: Ports = Ports {
+    first: 6650,
+    tls: Some(6651),
+};
 
 /// A logical address is never dialled, so Pulsar's usual numbers stand for the ports that are open.
 fn logical_ports(real: Ports) -> Ports {
@@ -65,7 +56,8 @@ async fn find(
     }
     let (broker, topic) = (&session.broker, TopicName::parse(&request.topic)?);
     (session.authorize(|| Need::Topic(topic.clone(), Action::LookUp))).await?;
-    let steered = broker.topics.ownership.is_none();
+    let is_proxied = session.outbox.client.is_proxied;
+    let steered = is_proxied || broker.topics.ownership.is_none();
     let (handle, owner) = (
         &broker.handle,
         broker
@@ -74,6 +66,16 @@ async fn find(
             .await?,
     );
     let (kind, host, ports) = match owner {
+        Owner::Elsewhere(member) if is_proxied => (
+            lookup::LookupType::Connect,
+            Label::new(Some(&member), member.shard_of(topic.slot())).host(),
+            PROXY_PORTS,
+        ),
+        Owner::Here if is_proxied => {
+            let own = handle.identity().cluster.as_ref().map(Cluster::own);
+            let label = Label::new(own, handle.owner(&topic));
+            (lookup::LookupType::Connect, label.host(), PROXY_PORTS)
+        }
         Owner::Elsewhere(member) => (
             lookup::LookupType::Redirect,
             member.host().to_owned(),
@@ -81,7 +83,7 @@ async fn find(
         ),
         Owner::Here if steered => (
             lookup::LookupType::Connect,
-            format!("{LOGICAL_PREFIX}{}{LOGICAL_SUFFIX}", handle.owner(&topic)),
+            Label::new(None, handle.owner(&topic)).host(),
             logical_ports(handle.identity().ports()),
         ),
         Owner::Here => {

@@ -12,6 +12,7 @@ mod liveness;
 mod lookup;
 mod permissions;
 mod producers;
+mod proxied;
 mod quic;
 mod relay;
 mod schemas;

@@ -13,7 +13,7 @@ use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, Charge, Pacer, ShardId, time};
 use tracing::{debug, info};
 
-use super::handshake::greet;
+use super::handshake::{Way, greet};
 use super::liveness::TICK;
 use super::{Hangup, transport};
 use crate::BrokerHandle;
@@ -121,7 +121,7 @@ async fn take_streams(
                         _counted: streams.charge(1),
                         admitted: admitted.clone(),
                     };
-                    let greet = move |broker| greet(broker, stream.into(), seat, Some(pass));
+                    let greet = move |broker| greet(broker, stream.into(), seat, Way::Quic(pass));
                     handle.spawn_on(broker.shard, greet).await;
                 }
             }

@@ -85,8 +85,10 @@ impl Acceptor for Services {
         }
         let shards = started.site.shards.count();
         match (service, started.bookie) {
-            (Service::Broker { slot }, _) if started.broker.is_some() => Ok(slot.shard(shards)),
-            (Service::Broker { .. }, _) => Err(lacks("broker")),
+            (Service::Broker { slot } | Service::Proxied { slot }, _) => match started.broker {
+                Some(_) => Ok(slot.shard(shards)),
+                None => Err(lacks("broker")),
+            },
             (_, Some(bookie)) => service.bookie_shard(bookie.0, shards),
             (_, None) => Err(lacks("bookie")),
         }
@@ -96,7 +98,14 @@ impl Acceptor for Services {
         let Started { site, broker, .. } = self.0.get().expect("nothing is admitted before");
         let Service::Bookie { slot, .. } = service else {
             let broker = broker.clone().expect("only a broker admits it");
-            return broker.serve_peer(connection).boxed_local();
+            return match service {
+                Service::Proxied { slot } => {
+                    let channel = connection.into_channel().into_portable();
+                    let shard = slot.shard(site.shards.count());
+                    broker.serve_proxied(shard, channel).boxed_local()
+                }
+                _ => broker.serve_peer(connection).boxed_local(),
+            };
         };
         let shard = slot.shard(site.shards.count());
         let (pool, stop) = (
