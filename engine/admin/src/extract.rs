@@ -156,18 +156,8 @@ impl<T> Body<T> {
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let too_slow = |_| {
-            ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "The body did not arrive in time",
-            )
-        };
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, state))
-            .await
-            .map_err(too_slow)?
-            .map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
-        match bytes.trim_ascii() {
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        match bytes(request).await?.trim_ascii() {
             [] => Ok(Self(None)),
             json => crate::json::parse(json).map(Self).map_err(|error| {
                 ApiError::new(
@@ -177,4 +167,17 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
             }),
         }
     }
+}
+
+pub(crate) async fn bytes(request: Request) -> Result<Bytes, ApiError> {
+    let too_slow = |_| {
+        ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "The body did not arrive in time",
+        )
+    };
+    tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, &()))
+        .await
+        .map_err(too_slow)?
+        .map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))
 }

@@ -5,8 +5,9 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use geminga_bookie::LedgerId;
 use geminga_ledger_client::{LedgerRecord, OrderError, Quorum, Roster};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use crate::bookies::state_of;
 use crate::error::ApiError;
 use crate::extract::Name;
 
@@ -26,7 +27,18 @@ pub(crate) async fn show(
         let ensemble: Vec<_> = fragment.ensemble.iter().map(ToString::to_string).collect();
         json!({ "firstEntry": fragment.first_entry, "ensemble": ensemble })
     });
+    let (standings, doubtful) = (roster.standings(), record.doubtful());
+    let bookies = record.bookies().into_iter().map(|id| {
+        let standing = standings.get(&id);
+        let bookie = json!({
+            "address": standing.map(|it| &it.address),
+            "state": standing.map_or("lost", state_of),
+            "incomplete": doubtful.contains(&id),
+        });
+        (id.to_string(), bookie)
+    });
     Ok(Json(json!({
+        "bookies": Map::from_iter(bookies),
         "owner": record.owner,
         "quorum": record.quorum,
         "fragments": fragments.collect::<Vec<_>>(),

@@ -6,10 +6,12 @@ mod brokers;
 mod caught_up;
 mod clusters;
 mod compaction;
+mod console;
 mod coord;
 mod drain;
 mod error;
 mod extract;
+mod forward;
 mod gateway;
 mod json;
 mod ledgers;
@@ -91,6 +93,7 @@ fn routes(
     http_port: u16,
 ) -> Router {
     let scrapes = metrics::Scrapes::new(&services, coordination.clone(), metrics);
+    let node = console::Node::new(&services, http_port);
     let client = coordination.as_ref().map(|it| it.client.clone());
     let own_roster = services.bookies.clone().filter(|_| services.is_bookie);
     let catching_up = CatchingUp::new(coordination.clone(), own_roster.map(|(roster, _)| roster));
@@ -112,6 +115,7 @@ fn routes(
         })
         .merge(caught_up::routes().into_router(catching_up))
         .merge(metrics::routes().into_router(scrapes))
+        .merge(console::node_routes().into_router(node))
         .merge(node_routes().into_router(coordination))
         .method_not_allowed_fallback(unsupported)
         .layer(DefaultBodyLimit::max(extract::BODY_BYTES_MAX))
@@ -127,6 +131,7 @@ pub fn paths() -> Vec<String> {
         caught_up::routes().into_paths(),
         coord::routes().into_paths(),
         metrics::routes().into_paths(),
+        console::node_routes().into_paths(),
         node_routes().into_paths(),
     ]
     .concat()
@@ -176,6 +181,7 @@ fn broker_routes() -> Routes<Api> {
     Routes::new()
         .merge(brokers::routes())
         .merge(clusters::routes())
+        .merge(console::broker_routes())
         .merge(lookup::routes())
         .merge(policies::routes())
         .merge(topics::routes())

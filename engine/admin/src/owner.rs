@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use axum::BoxError;
 use axum::body::{Body, to_bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{Method, Request, StatusCode, Uri, header};
+use axum::http::{Method, Request, Uri, header};
 use axum::response::{IntoResponse, Redirect, Response};
+use axum::{BoxError, Extension};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use geminga_broker::{BrokerError, Member, Owner, TopicName};
@@ -24,6 +24,7 @@ use tokio_rustls::TlsConnector;
 use crate::Api;
 use crate::error::ApiError;
 use crate::extract::Topic;
+use crate::forward::Redirected;
 use crate::server::Secured;
 
 /// Marks a request that another broker has sent here.
@@ -32,7 +33,7 @@ const REDIRECTED: &str = "authoritative=true";
 const PARTITIONS_AT_ONCE: usize = 32;
 const ASK_TIMEOUT: Duration = Duration::from_secs(20);
 const ANSWER_BYTES_MAX: usize = 256 << 20;
-const UNANSWERED: BrokerError = BrokerError::NotReady("A partition's broker did not answer");
+const UNANSWERED: BrokerError = BrokerError::NotReady("The topic's broker did not answer");
 const NO_HTTPS: BrokerError = BrokerError::NotReady("The topic's broker has no HTTPS port");
 
 /// The topic that the path names. If another broker owns it, the request is redirected instead.
@@ -56,9 +57,11 @@ impl FromRequestParts<Api> for OwnTopic {
                     None => Scheme::Plain,
                 };
                 let base = owner.http_ports().http_url_for(scheme, owner.host());
-                let base = base.ok_or_else(|| ApiError::from(NO_HTTPS).into_response())?;
-                let location = format!("{base}{}?{}", parts.uri.path(), query.join("&"));
-                Err(Redirect::temporary(&location).into_response())
+                let target = format!("{}?{}", parts.uri.path(), query.join("&"));
+                let answer = (base.ok_or_else(|| ApiError::from(NO_HTTPS)))
+                    .map(|base| Redirect::temporary(&format!("{base}{target}")));
+                let api = api.clone();
+                Err((Extension(Redirected { api, owner, target }), answer).into_response())
             }
             Err(error) => Err(ApiError::from(error).into_response()),
         }
@@ -87,9 +90,12 @@ impl Call {
         }
     }
 
-    pub fn with_body(mut self, json: &Value) -> Self {
-        self.body = json.to_string().into_bytes();
-        self
+    pub fn with_body(self, json: &Value) -> Self {
+        self.with_bytes(json.to_string().into_bytes())
+    }
+
+    pub fn with_bytes(self, body: Vec<u8>) -> Self {
+        Self { body, ..self }
     }
 }
 
@@ -152,25 +158,11 @@ pub(crate) async fn ask_broker<T: DeserializeOwned>(
     owner: &Member,
     call: Call,
 ) -> Result<T, ApiError> {
-    let Call {
-        method,
-        route,
-        body,
-    } = call;
-    let joint = if route.contains('?') { '&' } else { '?' };
-    let target = format!("{route}{joint}{REDIRECTED}");
-    let request = Request::builder().method(&method).uri(&target);
-    let request = request.header(header::HOST, &*owner.http_address);
+    let joint = if call.route.contains('?') { '&' } else { '?' };
+    let route = format!("{}{joint}{REDIRECTED}", call.route);
     // A redirect is not followed: the topic is moving, and the client may as well try again.
-    let asked = async { send(api, owner, request.body(Body::from(body))?).await };
-    let answer = tokio::time::timeout(ASK_TIMEOUT, asked).await;
-    let (status, body) = answer
-        .unwrap_or_else(|late| Err(late.into()))
-        .map_err(|error| {
-            let broker = &owner.http_address;
-            tracing::warn!(%broker, target, "a partition's broker did not answer: {error}");
-            UNANSWERED
-        })?;
+    let answer = relay(api, owner, Call { route, ..call }).await?;
+    let (status, body) = (answer.status(), answer.into_body());
     let json: &[u8] = if body.is_empty() { b"null" } else { &body };
     if status.is_success() {
         return Ok(serde_json::from_slice(json).map_err(|_| UNANSWERED)?);
@@ -182,12 +174,29 @@ pub(crate) async fn ask_broker<T: DeserializeOwned>(
     ))
 }
 
+/// Makes the call exactly as it is, and gives the whole answer.
+pub(crate) async fn relay(
+    api: &Api,
+    owner: &Member,
+    call: Call,
+) -> Result<Response<Bytes>, BrokerError> {
+    let (broker, target) = (&owner.http_address, call.route);
+    let request = Request::builder().method(call.method).uri(&target);
+    let request = request.header(header::HOST, &**broker);
+    let asked = async { send(api, owner, request.body(Body::from(call.body))?).await };
+    let answer = tokio::time::timeout(ASK_TIMEOUT, asked).await;
+    (answer.unwrap_or_else(|late| Err(late.into()))).map_err(|error| {
+        tracing::warn!(%broker, target, "another broker did not answer: {error}");
+        UNANSWERED
+    })
+}
+
 /// Nodes that know each other by certificates do so here too, on either port.
 async fn send(
     api: &Api,
     owner: &Member,
     request: Request<Body>,
-) -> Result<(StatusCode, Bytes), BoxError> {
+) -> Result<Response<Bytes>, BoxError> {
     let (host, ports) = (owner.host(), owner.http_ports());
     let dial = async |port| {
         let stream = TcpStream::connect(format!("{host}:{port}")).await?;
@@ -208,13 +217,11 @@ async fn send(
 async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Body>,
-) -> Result<(StatusCode, Bytes), BoxError> {
+) -> Result<Response<Bytes>, BoxError> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     // It ends with the sender and the answer.
     tokio::spawn(connection);
     let (head, body) = sender.send_request(request).await?.into_parts();
-    Ok((
-        head.status,
-        to_bytes(Body::new(body), ANSWER_BYTES_MAX).await?,
-    ))
+    let body = to_bytes(Body::new(body), ANSWER_BYTES_MAX).await?;
+    Ok(Response::from_parts(head, body))
 }

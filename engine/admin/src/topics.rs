@@ -6,7 +6,7 @@ use std::iter::once;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use futures::StreamExt;
@@ -14,7 +14,7 @@ use geminga_broker::{BrokerError, BundleRange, Domain, TopicDefinition};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::access::{Routes, Who};
+use crate::access::{Routes, Who, origin};
 use crate::error::ApiError;
 use crate::extract::{Body, Deletion, Query, Scope, Topic};
 use crate::{Api, NAMESPACE, TOPIC, operations, subscriptions};
@@ -271,7 +271,11 @@ async fn partitions(
     State(api): State<Api>,
     Topic(topic): Topic,
     Query(query): Query<PartitionsQuery>,
+    request: HeaderMap,
 ) -> Reply<Value> {
+    if query.check_allow_auto_creation {
+        origin::check_creating_read(&request)?;
+    }
     let partitions = api
         .broker
         .partitions(topic, query.check_allow_auto_creation)

@@ -41,3 +41,4 @@ pub use crate::name::{Domain, NamespaceName, TenantName, TopicName};
 pub use crate::policy::{Level, POLICIES, Policy};
 pub use crate::restore::PERISHABLES;
 pub use crate::stats::{EntryRef, InternalStats, PartitionedStats, ShardStats, TopicStats};
+pub use crate::topic::browse;

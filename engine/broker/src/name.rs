@@ -167,6 +167,20 @@ impl TopicName {
         })
     }
 
+    /// No topic's name, but a bound: it sorts just before those in `domain` whose
+    /// `tenant/namespace/local` goes on from `stem`, and its path begins theirs.
+    pub(crate) fn floor(domain: Domain, stem: &str) -> Self {
+        let path = match domain {
+            Domain::Persistent => stem.into(),
+            Domain::NonPersistent => format!("{VOLATILE_SCHEME}{stem}").into(),
+        };
+        Self { path }
+    }
+
+    pub(crate) fn stem_of_partitions(&self) -> String {
+        format!("{}{PARTITION_INFIX}", self.without_scheme())
+    }
+
     /// The name as it stands in metadata keys. [`TopicName::parse`] reads it back.
     pub(crate) fn path(&self) -> &str {
         &self.path

@@ -37,7 +37,13 @@ const RULES: &[(&str, Roles, &str)] = &[
         /internal-configuration /configuration /configuration/values /configuration/runtime
         /configuration/{name} /configuration/{name}/{value}"),
     ("/admin/v2/resourcegroups", ROOT, ". /{group}"),
-    ("/geminga/v1", ROOT, "/shards"),
+    ("/", ANYONE, ". console/{file}"),
+    ("/geminga/v1", ANY_ROLE, "/caller /tenants /grants"),
+    ("/geminga/v1", &["scraper", "root"], "/load GET:/activity"),
+    ("/geminga/v1", ROOT, "/shards /activity"),
+    ("/geminga/v1", ADMINS, "/namespaces/{tenant} /activity/{tenant}"),
+    ("/geminga/v1", USERS, "/topics/{tenant}/{namespace} /activity/{tenant}/{namespace} /activity/{tenant}/{namespace}/{domain}/{topic}"),
+    ("/geminga/v1", READERS, "/messages/{tenant}/{namespace}/{domain}/{topic}"),
     // A standalone server refuses these. A cluster's test tries them.
     ("/geminga/v1/bookies", ROOT, ". /{bookie}/read-only /{bookie}/decommission"),
     ("/geminga/v1/coord", ROOT, ". /members/{member}"),

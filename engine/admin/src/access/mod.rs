@@ -1,5 +1,6 @@
 //! Who may use each route. A route cannot be added without saying so.
 
+pub(crate) mod origin;
 mod routes;
 
 use std::collections::BTreeMap;
@@ -69,6 +70,10 @@ pub(crate) struct Gate {
 pub(crate) struct Caller(Option<Principal>);
 
 impl Caller {
+    pub fn principal(&self) -> Option<&Principal> {
+        self.0.as_ref()
+    }
+
     /// So is everybody while authentication is off.
     pub fn is_superuser(&self) -> bool {
         self.0
@@ -95,7 +100,8 @@ async fn guard(State(access): State<Access>, request: Request, next: Next) -> Re
     match gate.admit(who, &mut parts).await {
         Ok(caller) => {
             parts.extensions.insert(caller);
-            next.run(Request::from_parts(parts, body)).await
+            let request = Request::from_parts(parts, body);
+            crate::forward::run(request, next).await.into_response()
         }
         Err(error) if error.status == StatusCode::UNAUTHORIZED => {
             let scheme = HeaderValue::from_static("Bearer");
@@ -111,6 +117,12 @@ fn unauthenticated(reason: impl ToString) -> ApiError {
 
 impl Gate {
     async fn admit(&self, who: Who, parts: &mut Parts) -> Result<Caller, ApiError> {
+        if !matches!(parts.method, Method::GET | Method::HEAD) {
+            origin::check_change(&parts.headers)?;
+            if let (None, Some(broker)) = (&self.authenticator, &self.broker) {
+                origin::check_name(&parts.headers, broker.identity())?;
+            }
+        }
         let Some(authenticator) = &self.authenticator else {
             return Ok(Caller(None));
         };

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use geminga_broker::TopicName;
@@ -15,6 +15,7 @@ use super::headers;
 use super::parameters::{Number, Place, Subscription};
 use super::partitions::check_single;
 use crate::Api;
+use crate::access::origin;
 use crate::error::ApiError;
 use crate::extract::{Body, Path, Query};
 use crate::owner::OwnTopic;
@@ -24,10 +25,12 @@ const BODY_BYTES_MAX: usize = 64 << 20;
 
 pub(super) async fn peek(
     State(api): State<Api>,
+    request: HeaderMap,
     OwnTopic(topic): OwnTopic,
     Subscription(subscription): Subscription,
     position: Number,
 ) -> Result<Response, ApiError> {
+    origin::check_creating_read(&request)?;
     let skip = position.at_least(1, "The position")? - 1;
     show(&api, topic, Peek::Unacked { subscription, skip }).await
 }

@@ -18,8 +18,8 @@ use serde::Deserialize;
 
 pub(crate) use self::parameters::Subscription;
 use self::parameters::{Number, Place};
-pub(crate) use self::partitions::copy_to_partitions;
-use self::partitions::{apply, apply_to_all, check_single};
+use self::partitions::{apply, apply_to_all};
+pub(crate) use self::partitions::{check_single, copy_to_partitions};
 use crate::Api;
 use crate::access::{Routes, Who};
 use crate::error::ApiError;

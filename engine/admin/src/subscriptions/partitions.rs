@@ -19,7 +19,7 @@ const COPIES_AT_ONCE: usize = 32;
 pub(super) const REPLICATED: &str = "/replicatedSubscriptionStatus";
 
 /// Refuses a partitioned topic, whose partitions share no order and no ids.
-pub(super) async fn check_single(api: &Api, topic: &TopicName) -> Result<(), BrokerError> {
+pub(crate) async fn check_single(api: &Api, topic: &TopicName) -> Result<(), BrokerError> {
     match api.broker.partitions(topic.clone(), false).await? {
         0 => Ok(()),
         _ => Err(BrokerError::Inapplicable(format!(

@@ -14,6 +14,7 @@ mod record;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod records_generated;
+pub mod search;
 pub(crate) mod selection;
 mod tenants;
 mod topics;

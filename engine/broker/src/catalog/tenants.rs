@@ -8,7 +8,7 @@ use super::{Catalog, Read, Tenant, bounded, policies, stamp_key};
 use crate::policy::Level;
 use crate::{BrokerError, NamespaceName, TenantName};
 
-const TENANTS: &str = "/tenants/";
+pub(super) const TENANTS: &str = "/tenants/";
 
 /// Keeps a restart from bringing back a `public/default` that was deleted.
 const INITIALISED: &str = "/initialised";

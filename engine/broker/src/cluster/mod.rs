@@ -108,6 +108,10 @@ impl Cluster {
         self.0.members.snapshot().values().cloned().collect()
     }
 
+    pub fn own(&self) -> &Member {
+        &self.0.own
+    }
+
     /// Whether this is the one that the admin routes call the leader. For a moment two may think so.
     pub(crate) fn is_first(&self) -> bool {
         let members = self.0.members.snapshot();

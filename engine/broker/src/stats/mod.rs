@@ -1,5 +1,6 @@
 //! Traffic meters, and topic statistics in the JSON shape of Pulsar's admin API.
 
+pub mod activity;
 mod internal;
 mod replication;
 mod shard;

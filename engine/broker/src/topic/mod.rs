@@ -2,6 +2,7 @@
 
 mod access;
 mod backlog;
+pub mod browse;
 mod crowding;
 mod dedup;
 mod deletion;

@@ -240,7 +240,7 @@ impl Topics {
             .ok_or(BrokerError::NotReady("The topic was changed meanwhile"))
     }
 
-    pub(super) fn get(&self, name: &TopicName) -> Option<Rc<Topic>> {
+    pub fn get(&self, name: &TopicName) -> Option<Rc<Topic>> {
         self.places.borrow().get(name)?.topic.clone()
     }
 

@@ -52,7 +52,11 @@ pub enum Decoder {
 impl Decoder {
     pub fn new(schema: &client::Schema, little_endian: bool) -> Result<Self, String> {
         let schema = Schema::from_wire(schema).map_err(|error| error.to_string())?;
-        let definition = schema::validate(&schema).map_err(|error| error.to_string())?;
+        Self::for_schema(&schema, little_endian)
+    }
+
+    pub fn for_schema(schema: &Schema, little_endian: bool) -> Result<Self, String> {
+        let definition = schema::validate(schema).map_err(|error| error.to_string())?;
         let properties = json!(schema.properties);
         Self::of(definition, &properties, little_endian)
     }
