@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures::channel::oneshot;
 use futures::future::join_all;
@@ -12,7 +13,7 @@ use geminga_netproto::tls::{Entrance, Ports};
 use geminga_shard::lane::Lane;
 use geminga_shard::mailbox::{self, Sender};
 use geminga_shard::sync::Stop;
-use geminga_shard::{Budget, ShardId};
+use geminga_shard::{Budget, ShardId, time};
 
 use crate::broker::{Broker, BrokerSeed, Job};
 use crate::remote::Gateway;
@@ -221,6 +222,11 @@ impl BrokerHandle {
     /// Set first: no new connections, topics or sweeps.
     pub(crate) fn draining(&self) -> &Stop {
         &self.0.draining
+    }
+
+    /// Returns false as soon as the broker is stopping.
+    pub(crate) async fn rest(&self, period: Duration) -> bool {
+        time::timeout(period, self.draining().wait()).await.is_err()
     }
 
     /// Set once the topics are closed.

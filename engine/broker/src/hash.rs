@@ -1,9 +1,16 @@
 //! Pulsar's hash, which decides key affinity and Failover winners, and our topic placement.
 
+use std::io::Read;
+
 /// Murmur3 x86 32-bit with seed 0 and the sign bit cleared.
 pub(crate) fn murmur(mut bytes: &[u8]) -> u32 {
     let hash = murmur3::murmur3_32(&mut bytes, 0).expect("reading a slice cannot fail");
     hash & 0x7fff_ffff
+}
+
+/// Murmur3 x64 128-bit, for telling contents apart.
+pub(crate) fn digest(mut bytes: impl Read, seed: u32) -> u128 {
+    murmur3::murmur3_x64_128(&mut bytes, seed).expect("reading memory cannot fail")
 }
 
 /// The hashes of `label` followed by 0 to 99: one member's points on a consistent-hash ring.

@@ -4,8 +4,9 @@
 //! not on that shard reaches it through a [`BrokerHandle`].
 
 mod administration;
+mod bitmap;
 mod broker;
-pub mod catalog;
+mod catalog;
 mod cluster;
 pub mod compaction;
 mod config;

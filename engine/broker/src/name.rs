@@ -190,6 +190,16 @@ impl TopicName {
         !self.path.starts_with(VOLATILE_SCHEME)
     }
 
+    /// `deed` follows "it cannot".
+    pub(crate) fn check_persistent(&self, deed: &str) -> Result<(), BrokerError> {
+        match self.is_persistent() {
+            true => Ok(()),
+            false => Err(BrokerError::Inapplicable(format!(
+                "A non-persistent topic stores nothing, so it cannot {deed}"
+            ))),
+        }
+    }
+
     pub fn domain(&self) -> Domain {
         match self.is_persistent() {
             true => Domain::Persistent,

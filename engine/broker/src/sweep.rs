@@ -11,7 +11,7 @@ use geminga_shard::time;
 use tracing::warn;
 
 use crate::broker::Broker;
-use crate::offload::UnloadedLag;
+use crate::stats::UnloadedLag;
 use crate::topic::basis_of_deadline;
 use crate::transaction::names_coordinators;
 use crate::{BrokerError, Owner, TopicName};
@@ -37,16 +37,9 @@ const UNLOADED_PAGE: usize = 100;
 const UNLOADED_AT_ONCE: usize = 8;
 const UNLOADED_PAUSE: Duration = Duration::from_millis(10);
 
-/// Returns false as soon as the broker is stopping.
-async fn rest(broker: &Broker, period: Duration) -> bool {
-    time::timeout(period, broker.handle.draining().wait())
-        .await
-        .is_err()
-}
-
 pub(crate) async fn loaded_topics(broker: Rc<Broker>) {
     let mut last_pass = time::now();
-    while rest(&broker, LOADED_PERIOD).await {
+    while broker.handle.rest(LOADED_PERIOD).await {
         let broker = &broker;
         let period = LOADED_PERIOD / LOADED_PER_PERIOD * broker.topics.count() as u32;
         if last_pass.elapsed() < period && !broker.topics.shared.logs.is_full() {
@@ -65,7 +58,7 @@ pub(crate) async fn loaded_topics(broker: Rc<Broker>) {
 
 pub(crate) async fn unloaded_topics(broker: Rc<Broker>) {
     let (mut next_pass, mut next_review, mut reviewed) = (time::now(), time::now(), 0);
-    while rest(&broker, LOADED_PERIOD).await {
+    while broker.handle.rest(LOADED_PERIOD).await {
         let changes = broker.topics.policy_changes();
         let review = changes != reviewed || time::now() >= next_review;
         let logs = &broker.topics.shared.logs;
@@ -100,7 +93,7 @@ async fn each<T>(
         let works = futures::stream::iter(items).map(|item| work(item));
         works.buffer_unordered(UNLOADED_AT_ONCE).count().await;
         after = next;
-        if after.is_none() || !rest(broker, UNLOADED_PAUSE).await {
+        if after.is_none() || !broker.handle.rest(UNLOADED_PAUSE).await {
             return Ok(());
         }
     }

@@ -33,6 +33,10 @@ impl Catalog {
         self.names(CLUSTERS, "").await
     }
 
+    pub async fn knows_other_clusters(&self) -> Result<bool, BrokerError> {
+        Ok((self.clusters().await?.iter()).any(|it| *it != self.cluster_name))
+    }
+
     pub async fn cluster(&self, name: &str) -> Result<Option<Map<String, Value>>, BrokerError> {
         let stored = self.read(key(name), Fields::decode).await?;
         Ok(stored.map(|stored| stored.record.values))
@@ -59,7 +63,7 @@ impl Catalog {
         let value = bounded(Fields::encode(fields), "A cluster")?;
         let is_own = name == self.cluster_name;
         loop {
-            let revision = self.metadata.get(&key(name)).await?.map(|row| row.revision);
+            let revision = self.revision(&key(name)).await?;
             if revision.is_none() && !is_own {
                 return Err(no_cluster(name));
             }
@@ -78,8 +82,8 @@ impl Catalog {
 
     pub async fn delete_cluster(&self, name: &str) -> Result<(), BrokerError> {
         loop {
-            let row = self.metadata.get(&key(name)).await?;
-            let revision = row.ok_or_else(|| no_cluster(name))?.revision;
+            let revision = self.revision(&key(name)).await?;
+            let revision = revision.ok_or_else(|| no_cluster(name))?;
             let unused = self.unused(&[name], None).await?;
             let removal = (as_read(key(name), Some(revision)).delete(key(name)))
                 .and(unused.map_err(BrokerError::NotAllowed)?);
@@ -138,7 +142,7 @@ impl Catalog {
         clusters: &[&str],
         tenant: Option<&TenantName>,
     ) -> Result<Result<Txn, String>, BrokerError> {
-        let stamp = self.metadata.get(STAMP).await?.map(|row| row.revision);
+        let stamp = self.revision(STAMP).await?;
         let mut pages = self.metadata.pages(POLICIES_PREFIX, POLICIES_PER_PAGE);
         let mut pacer = Pacer::new();
         while let Some(page) = pages.try_next().await? {
@@ -184,8 +188,7 @@ impl Catalog {
         let above = self.layers(&Level::Namespace(namespace.clone())).await?;
         let (inherited, mut wanted) = (above.clone().into_rules()?, Vec::new());
         for domain in Domain::BOTH {
-            let own = format!("{POLICIES_PREFIX}topic/{}", domain.path_prefix(namespace));
-            let any_has_own = self.has_any(&own).await?;
+            let any_has_own = self.any_topic_has_policies(namespace, domain).await?;
             if !any_has_own && inherited.replication_clusters.len() <= 1 {
                 continue;
             }

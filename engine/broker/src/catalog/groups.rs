@@ -53,7 +53,7 @@ impl Catalog {
     }
 
     pub async fn groups_stamp(&self) -> Result<Option<Revision>, BrokerError> {
-        Ok(self.metadata.get(STAMP).await?.map(|row| row.revision))
+        self.revision(STAMP).await
     }
 
     pub async fn put_group(&self, name: &str, group: ResourceGroup) -> Result<(), BrokerError> {

@@ -120,14 +120,17 @@ impl Catalog {
             .collect())
     }
 
+    async fn revision(&self, key: &str) -> Result<Option<Revision>, BrokerError> {
+        Ok(self.metadata.get(key).await?.map(|row| row.revision))
+    }
+
     async fn has_any(&self, prefix: &str) -> Result<bool, BrokerError> {
         Ok(!self.metadata.list(prefix, None, 1).await?.is_empty())
     }
 
     /// It changes whenever a child of the tenant or namespace comes, goes or grows.
     async fn stamp(&self, parent: &impl Display) -> Result<Option<Revision>, BrokerError> {
-        let stored = self.metadata.get(&stamp_key(parent)).await?;
-        Ok(stored.map(|stored| stored.revision))
+        self.revision(&stamp_key(parent)).await
     }
 
     /// The condition that the parent's children stay as they are now.

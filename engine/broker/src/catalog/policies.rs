@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::{Catalog, Fields, as_read, bounded};
 use crate::policy::{Layers, Level, Rules};
-use crate::{BrokerError, TopicName};
+use crate::{BrokerError, Domain, NamespaceName, TopicName};
 
 pub(crate) const POLICIES_PREFIX: &str = "/policies/";
 
@@ -26,13 +26,24 @@ impl Catalog {
     /// The rules of every topic in the namespace and domain of `name`, unless one has its own.
     pub async fn common_rules(&self, name: &TopicName) -> Result<Option<Rules>, BrokerError> {
         let namespace = name.namespace();
-        let paths = name.domain().path_prefix(&namespace);
-        let own = format!("{POLICIES_PREFIX}topic/{paths}");
-        if !self.metadata.list(&own, None, 1).await?.is_empty() {
+        if self
+            .any_topic_has_policies(&namespace, name.domain())
+            .await?
+        {
             return Ok(None);
         }
         let layers = self.layers(&Level::Namespace(namespace)).await?;
         layers.into_rules().map(Some)
+    }
+
+    pub(super) async fn any_topic_has_policies(
+        &self,
+        namespace: &NamespaceName,
+        domain: Domain,
+    ) -> Result<bool, BrokerError> {
+        let paths = domain.path_prefix(namespace);
+        self.has_any(&format!("{POLICIES_PREFIX}topic/{paths}"))
+            .await
     }
 
     pub async fn layers(&self, level: &Level) -> Result<Layers, BrokerError> {

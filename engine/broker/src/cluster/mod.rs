@@ -8,6 +8,7 @@ mod administration;
 mod balance;
 mod bundles;
 mod duties;
+mod knock;
 mod label;
 mod member;
 mod ownership;

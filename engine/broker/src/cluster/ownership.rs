@@ -1,22 +1,18 @@
 //! Finding a topic's owner, and giving its bundle a new one if that has gone.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::lock::Mutex;
 use geminga_coord::Txn;
 use geminga_log::{Log, LogError, Logs};
-use geminga_netproto::client::{ClientError, RawConnection};
-use geminga_shard::net::{self, Stream};
+
 use geminga_shard::sync::Stop;
-use geminga_shard::time::{self, Instant};
+use geminga_shard::time;
 use tracing::info;
 
 use super::bundles::{Bundles, TopicHash};
+use super::knock::{KNOCK_SHARED, Knock, Knocks};
 use super::{Cluster, Member};
 use crate::hash::murmur;
 use crate::{BrokerError, NamespaceName, TopicName};
@@ -25,32 +21,17 @@ use crate::{BrokerError, NamespaceName, TopicName};
 /// Clients double their back-off on each failure, so holding them is quicker than refusing.
 const HOLD_MAX: Duration = Duration::from_secs(4);
 
-const KNOCK_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// A burst of lookups shares one knock. Clients wait longer than this before they look up again.
-const KNOCK_SHARED: Duration = Duration::from_millis(50);
-
 pub enum Owner {
     Here,
     Elsewhere(Member),
 }
-
-/// What became of an attempt to connect to a broker.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Knock {
-    Answered,
-    Refused,
-    Silence,
-}
-
-type LastKnock = Mutex<Option<(Instant, Knock)>>;
 
 /// One shard's way to owners.
 pub(crate) struct Ownership {
     pub cluster: Cluster,
     /// Set while this broker closes its topics to stop.
     draining: Stop,
-    knocks: RefCell<BTreeMap<Arc<str>, Rc<LastKnock>>>,
+    knocks: Knocks,
     /// Rivals for one record would only reject each other's writes.
     assigning: Mutex<()>,
 }
@@ -60,7 +41,7 @@ impl Ownership {
         Self {
             cluster,
             draining,
-            knocks: RefCell::default(),
+            knocks: Knocks::default(),
             assigning: Mutex::new(()),
         }
     }
@@ -157,7 +138,7 @@ impl Ownership {
                 }
                 cluster.0.left.wait().await;
             } else if let Some(member) = self.member(&address).await? {
-                match self.knock(&address).await {
+                match self.knocks.knock(cluster, &address).await {
                     Knock::Refused => {}
                     Knock::Silence if time::now() < hold_until => {
                         time::sleep(KNOCK_SHARED).await;
@@ -229,49 +210,5 @@ impl Ownership {
             info!(%namespace, bundle = format_args!("{:#010x}", bundle.start.0), %from, to = %chosen, "taking a bundle over");
         }
         Ok(())
-    }
-
-    async fn knock(&self, address: &Arc<str>) -> Knock {
-        let last = {
-            let mut knocks = self.knocks.borrow_mut();
-            if !knocks.contains_key(address) {
-                let members = self.cluster.0.members.snapshot();
-                knocks.retain(|known, _| members.contains_key(&Member::key(known)));
-            }
-            knocks.entry(address.clone()).or_default().clone()
-        };
-        let mut last = last.lock().await;
-        if let Some((_, knock)) = last.filter(|(at, _)| at.elapsed() < KNOCK_SHARED) {
-            return knock;
-        }
-        let knock = time::timeout(KNOCK_TIMEOUT, knock(address))
-            .await
-            .unwrap_or(Knock::Silence);
-        *last = Some((time::now(), knock));
-        knock
-    }
-}
-
-/// Refused only if every address of the host refuses.
-async fn knock(address: &str) -> Knock {
-    let candidates = net::resolve(address).await.unwrap_or_default();
-    let mut all_refused = !candidates.is_empty();
-    for candidate in candidates {
-        match Stream::connect(candidate).await {
-            // The kernel also accepts for a process that is frozen, or has not finished starting.
-            // A TLS port refuses this greeting in plain words, which is answer enough.
-            Ok(stream) => {
-                return match RawConnection::from_stream(stream).handshake(None).await {
-                    Ok(_) | Err(ClientError::Refused { .. }) => Knock::Answered,
-                    Err(_) => Knock::Silence,
-                };
-            }
-            Err(error) => all_refused &= error.kind() == ErrorKind::ConnectionRefused,
-        }
-    }
-    if all_refused {
-        Knock::Refused
-    } else {
-        Knock::Silence
     }
 }

@@ -27,38 +27,27 @@ pub struct Status {
 impl BrokerHandle {
     /// Returns once it has begun. It will cover every message that consumers can be given.
     pub async fn start_compaction(&self, name: TopicName) -> Result<(), BrokerError> {
-        check_persistent(&name)?;
-        self.call(self.owner(&name), async move |broker| {
-            let topic = broker.topics.load_current(&name, false).await?;
-            topic.compaction.begin(&topic)
-        })
-        .await
+        name.check_persistent("be compacted")?;
+        self.on_loaded(name, async move |topic| topic.compaction.begin(&topic))
+            .await
     }
 
     /// Returns whether the topic had a view.
     pub async fn drop_compacted_view(&self, name: TopicName) -> Result<bool, BrokerError> {
-        check_persistent(&name)?;
-        self.call(self.owner(&name), async move |broker| {
-            match broker.topics.load_existing(&name).await? {
-                Some(topic) => topic.compaction.drop_view(&topic).await,
-                None => Ok(false),
-            }
+        name.check_persistent("be compacted")?;
+        self.on_existing(name, async |topic| match topic {
+            Some(topic) => topic.compaction.drop_view(&topic).await,
+            None => Ok(false),
         })
         .await
     }
 
     pub async fn compaction_status(&self, name: TopicName) -> Result<Status, BrokerError> {
-        check_persistent(&name)?;
-        self.call(self.owner(&name), async move |broker| {
-            let topic = broker.topics.load_existing(&name).await?;
+        name.check_persistent("be compacted")?;
+        self.on_existing(name, async move |topic| {
             let status = topic.map(|topic| topic.compaction.status.borrow().clone());
             Ok(status.unwrap_or_default())
         })
         .await
     }
-}
-
-fn check_persistent(name: &TopicName) -> Result<(), BrokerError> {
-    let reason = "A non-persistent topic stores nothing, so it cannot be compacted";
-    (name.is_persistent().then_some(())).ok_or_else(|| BrokerError::Inapplicable(reason.into()))
 }

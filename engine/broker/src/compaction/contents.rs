@@ -8,7 +8,7 @@ use geminga_netproto::pulsar::message::{self, MessageError};
 use geminga_netproto::pulsar::proto::{CompressionType, MessageMetadata, SingleMessageMetadata};
 
 use super::job::Job;
-use crate::BrokerError;
+use crate::{BrokerError, hash};
 
 /// Stock clients batch 128 KiB. Decompressing cannot be paced, so a larger batch is kept whole.
 const BATCH_BYTES_MAX: usize = 16 << 20;
@@ -17,8 +17,8 @@ const BATCH_BYTES_MAX: usize = 16 << 20;
 pub(super) type Digest = u128;
 
 fn digest(parts: [&str; 2]) -> Digest {
-    let mut bytes = parts[0].as_bytes().chain(parts[1].as_bytes());
-    murmur3::murmur3_x64_128(&mut bytes, parts[0].len() as u32).expect("memory can be read")
+    let bytes = parts[0].as_bytes().chain(parts[1].as_bytes());
+    hash::digest(bytes, parts[0].len() as u32)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

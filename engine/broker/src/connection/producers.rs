@@ -165,12 +165,8 @@ impl Session {
             .await?;
         producer.welcome.borrow_mut().schema_version = schema_version;
         if let Some(name) = initial {
-            let start = Start {
-                entry: None,
-                earliest: true,
-            };
             topic
-                .create_subscription(&SubscriptionSpec::new(name, true, start)?)
+                .create_subscription(&SubscriptionSpec::new(name, true, Start::EARLIEST)?)
                 .await?;
         }
         let on_wait = || {

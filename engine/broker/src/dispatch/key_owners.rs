@@ -60,12 +60,43 @@ pub(crate) enum KeyAssignment {
     Sticky,
 }
 
+#[derive(Default)]
+pub(super) struct Ring {
+    points: BTreeSet<(u16, ConsumerKey)>,
+    labels: BTreeMap<ConsumerKey, String>,
+    taken: BTreeSet<String>,
+}
+
+impl Ring {
+    fn owner(&self, hash: u16) -> Option<ConsumerKey> {
+        let next = self.points.range((hash, ConsumerKey(0))..).next();
+        next.or(self.points.first()).map(|&(_, key)| key)
+    }
+
+    /// By name, so that a consumer that reconnects gets its keys back.
+    fn add(&mut self, key: ConsumerKey, name: &str) {
+        let mut label = format!("{name}\0");
+        // Namesakes would hide each other.
+        if self.taken.contains(&label) {
+            label += &format!("{}\0", key.0);
+        }
+        (self.points).extend(ring_points(&label).map(|point| (point as u16, key)));
+        self.taken.insert(label.clone());
+        self.labels.insert(key, label);
+    }
+
+    fn remove(&mut self, key: ConsumerKey) {
+        if let Some(label) = self.labels.remove(&key) {
+            self.taken.remove(&label);
+            for point in ring_points(&label) {
+                self.points.remove(&(point as u16, key));
+            }
+        }
+    }
+}
+
 pub(super) enum KeyOwners {
-    Ring {
-        points: BTreeSet<(u16, ConsumerKey)>,
-        labels: BTreeMap<ConsumerKey, String>,
-        taken: BTreeSet<String>,
-    },
+    Ring(Ring),
     /// Each range by its last hash; it starts after the one below. The top one ends at 65535.
     Split(BTreeMap<u16, ConsumerKey>),
     /// Each range by its last hash, with its first.
@@ -75,11 +106,7 @@ pub(super) enum KeyOwners {
 impl KeyOwners {
     pub fn new(assignment: KeyAssignment) -> Self {
         match assignment {
-            KeyAssignment::Ring => Self::Ring {
-                points: BTreeSet::new(),
-                labels: BTreeMap::new(),
-                taken: BTreeSet::new(),
-            },
+            KeyAssignment::Ring => Self::Ring(Ring::default()),
             KeyAssignment::Split => Self::Split(BTreeMap::new()),
             KeyAssignment::Sticky => Self::Sticky(BTreeMap::new()),
         }
@@ -87,13 +114,7 @@ impl KeyOwners {
 
     pub fn owner(&self, KeyHash(hash): KeyHash) -> Option<ConsumerKey> {
         match self {
-            Self::Ring { points, .. } => {
-                let next = points
-                    .range((hash, ConsumerKey(0))..)
-                    .next()
-                    .or(points.first());
-                next.map(|&(_, key)| key)
-            }
+            Self::Ring(ring) => ring.owner(hash),
             Self::Split(ranges) => ranges.range(hash..).next().map(|(_, &key)| key),
             Self::Sticky(ranges) => {
                 let (_, &(first, key)) = ranges.range(hash..).next()?;
@@ -109,21 +130,7 @@ impl KeyOwners {
         wanted: Option<&HashRanges>,
     ) -> Result<(), BrokerError> {
         match self {
-            Self::Ring {
-                points,
-                labels,
-                taken,
-            } => {
-                // By name, so that a consumer that reconnects gets its keys back. Namesakes
-                // would hide each other.
-                let mut label = format!("{name}\0");
-                if taken.contains(&label) {
-                    label += &format!("{}\0", key.0);
-                }
-                points.extend(ring_points(&label).map(|point| (point as u16, key)));
-                taken.insert(label.clone());
-                labels.insert(key, label);
-            }
+            Self::Ring(ring) => ring.add(key, name),
             Self::Split(ranges) => {
                 ranges.insert(split_point(ranges)?, key);
             }
@@ -150,18 +157,7 @@ impl KeyOwners {
 
     pub fn remove(&mut self, key: ConsumerKey) {
         match self {
-            Self::Ring {
-                points,
-                labels,
-                taken,
-            } => {
-                if let Some(label) = labels.remove(&key) {
-                    taken.remove(&label);
-                    for point in ring_points(&label) {
-                        points.remove(&(point as u16, key));
-                    }
-                }
-            }
+            Self::Ring(ring) => ring.remove(key),
             Self::Split(ranges) => {
                 ranges.retain(|_, owner| *owner != key);
                 if let Some((_, top)) = ranges.pop_last() {

@@ -79,8 +79,7 @@ async fn list(
     changes: u64,
 ) -> Result<bool, BrokerError> {
     let catalog = &broker.topics.catalog;
-    let clusters = catalog.clusters().await?;
-    if clusters.iter().all(|it| broker.handle.is_own_cluster(it)) {
+    if !catalog.knows_other_clusters().await? {
         namespaces.clear();
         return Ok(false);
     }

@@ -36,8 +36,8 @@ pub enum Definition {
 pub(super) struct Fingerprint(pub u128);
 
 impl Fingerprint {
-    pub fn of(mut bytes: &[u8]) -> Self {
-        Self(murmur3::murmur3_x64_128(&mut bytes, 0).expect("reading a slice cannot fail"))
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(crate::hash::digest(bytes, 0))
     }
 }
 

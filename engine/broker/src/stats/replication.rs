@@ -70,13 +70,8 @@ pub struct ReplicationReading {
 
 impl AddAssign<&Self> for ReplicationReading {
     fn add_assign(&mut self, other: &Self) {
-        for (sum, part) in [
-            (&mut self.inflow, other.inflow),
-            (&mut self.outflow, other.outflow),
-        ] {
-            sum.messages += part.messages;
-            sum.bytes += part.bytes;
-        }
+        self.inflow += other.inflow;
+        self.outflow += other.outflow;
         self.expiry_rate += other.expiry_rate;
         self.backlog_entries += other.backlog_entries;
         self.delay_seconds = self.delay_seconds.max(other.delay_seconds);

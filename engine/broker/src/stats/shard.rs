@@ -5,9 +5,9 @@ use std::cell::Cell;
 use futures::future::try_join_all;
 use serde::Serialize;
 
+use super::UnloadedLag;
 use super::tally::Unclaimed;
 use crate::broker::Broker;
-use crate::offload::UnloadedLag;
 use crate::{BrokerError, BrokerHandle};
 
 #[derive(Default)]

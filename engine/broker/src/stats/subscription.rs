@@ -5,15 +5,8 @@ use std::collections::BTreeMap;
 use geminga_netproto::pulsar::proto::CommandConsumerStatsResponse;
 use serde::{Deserialize, Serialize};
 
-use super::{Meter, Origin, Outflow, TopicStats};
-use crate::subscription::{Change, MessageId};
-
-impl Meter {
-    /// Of whatever it counts as messages, each second.
-    pub fn rate(&self) -> f64 {
-        self.rates().0
-    }
-}
+use super::Origin;
+use super::meter::Outflow;
 
 /// What consumers and subscriptions both report. A time is 0 if the thing never happened.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -134,20 +127,6 @@ impl SubscriptionStats {
         self.activity.add(&other.activity);
         self.quotas.add(&other.quotas);
         self.consumers.extend_from_slice(&other.consumers);
-    }
-}
-
-impl TopicStats {
-    /// The name of each, and the change that creates its like on a new partition.
-    pub fn into_durable_subscriptions(self) -> impl Iterator<Item = (String, Change)> {
-        let like = |stats: SubscriptionStats| Change::Create {
-            at: MessageId::EARLIEST,
-            properties: stats.subscription_properties,
-            replicated: stats.is_replicated,
-        };
-        (self.subscriptions.into_iter())
-            .filter(|(_, stats)| stats.is_durable)
-            .map(move |(name, stats)| (name, like(stats)))
     }
 }
 

@@ -47,6 +47,13 @@ impl From<(f64, f64)> for Rates {
     }
 }
 
+impl AddAssign for Rates {
+    fn add_assign(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+    }
+}
+
 /// The present state of a topic, or the sum over several.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gauges {
@@ -86,10 +93,8 @@ impl AddAssign<&Self> for Gauges {
         self.producers += other.producers;
         self.subscriptions += other.subscriptions;
         self.consumers += other.consumers;
-        self.inflow.messages += other.inflow.messages;
-        self.inflow.bytes += other.inflow.bytes;
-        self.outflow.messages += other.outflow.messages;
-        self.outflow.bytes += other.outflow.bytes;
+        self.inflow += other.inflow;
+        self.outflow += other.outflow;
         self.stored_bytes += other.stored_bytes;
         self.replicated_bytes += other.replicated_bytes;
         self.offloaded_bytes += other.offloaded_bytes;

@@ -10,7 +10,7 @@ use geminga_netproto::pulsar::message::Summary;
 
 use crate::dispatch::delay::Due;
 use crate::dispatch::{Chunk, ChunkedId, Route};
-use crate::hash::KeyHash;
+use crate::hash::{KeyHash, digest};
 
 /// The ordering key, else the partition key, else the message's own identity.
 pub(super) fn key_hash(summary: &Summary<'_>) -> KeyHash {
@@ -33,13 +33,11 @@ pub(super) fn key_hash(summary: &Summary<'_>) -> KeyHash {
 pub(super) fn route(summary: &Summary<'_>, keyed: bool) -> Route {
     let hash = keyed.then(|| key_hash(summary));
     let chunk = match (summary.uuid, summary.chunk()) {
-        (Some(mut uuid), Some((index, count))) => {
+        (Some(uuid), Some((index, count))) => {
             // Producers that start again reuse their uuids, which must not join two keys.
             let seed = hash.map_or(0, |hash| hash.0.into());
-            let id =
-                murmur3::murmur3_x64_128(&mut uuid, seed).expect("reading a slice cannot fail");
             Some(Chunk {
-                of: ChunkedId(id as u64),
+                of: ChunkedId(digest(uuid, seed) as u64),
                 is_last: index + 1 >= count,
             })
         }

@@ -286,18 +286,14 @@ impl Topic {
 
     /// Takes no more messages, for good. Those that are on their way to disk are its last.
     pub(super) async fn terminate(&self) -> Result<(), BrokerError> {
-        if !self.name.is_persistent() {
-            return Err(BrokerError::Inapplicable(
-                "A non-persistent topic cannot be terminated".into(),
-            ));
-        }
+        self.name.check_persistent("be terminated")?;
         let _changes = self.changes.lock().await;
         self.check_open()?;
         self.evict_producers();
         self.flush().await?;
         self.change_standing(|standing| standing.terminated = true)
             .await?;
-        self.announce_end();
+        self.stir_subscriptions();
         Ok(())
     }
 }

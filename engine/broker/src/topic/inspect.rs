@@ -6,8 +6,7 @@ use geminga_log::LogError;
 
 use super::Topic;
 use crate::BrokerError;
-use crate::offload::OffloadStats;
-use crate::stats::{EntryRef, InternalStats, LedgerStats, TopicStats};
+use crate::stats::{EntryRef, InternalStats, LedgerStats, OffloadStats, TopicStats};
 
 impl Topic {
     pub async fn stats(&self) -> Result<TopicStats, BrokerError> {

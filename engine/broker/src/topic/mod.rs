@@ -25,6 +25,7 @@ mod replication;
 mod revocation;
 mod screen;
 mod sequences;
+mod shared;
 mod standing;
 mod subscribe;
 mod transactions;
@@ -38,12 +39,12 @@ use std::task::{Context, Poll};
 
 use futures::channel::oneshot;
 use futures::lock::Mutex;
-use geminga_coord::{Metadata, Txn};
-use geminga_log::{Log, LogError, Logs, Offset, Position};
+use geminga_coord::Txn;
+use geminga_log::{Log, LogError, Offset, Position};
 use geminga_netproto::pulsar::proto::MessageIdData;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant};
-use geminga_shard::{Budget, BufferPool, spawn_background, touch};
+use geminga_shard::{spawn_background, touch};
 use tracing::{error, warn};
 
 use self::access::Producers;
@@ -56,69 +57,23 @@ pub(crate) use self::producer::{Claim, Producer, Welcome};
 use self::publish::Publishing;
 use self::rates::Rates;
 pub(crate) use self::registry::Topics;
+use self::replication::Replication;
 pub(crate) use self::replication::{Inbound, is_reserved, resume_replication};
-use self::replication::{Replicating, Replication};
+pub(crate) use self::shared::Shared;
 use self::standing::Standing;
 pub(crate) use self::subscribe::{Start, SubscriptionSpec};
 pub use self::transactions::Question;
 pub(crate) use self::upkeep::basis_of_deadline;
 use crate::compaction::Compaction;
 use crate::policy::Rules;
-use crate::quota::{Groups, Tenancy, Tenants};
-use crate::remote::Remotes;
-use crate::stats::{Counters, Meter};
+use crate::quota::Tenancy;
+use crate::stats::Meter;
 use crate::subscription::{Shelves, Subscription};
 use crate::tasks::Tasks;
-use crate::{BrokerError, BrokerHandle, Config, TopicName};
+use crate::{BrokerError, TopicName};
 
 /// Of every record in `records.fbs`.
 const FORMAT_VERSION: u16 = 1;
-
-/// What all the topics of a shard have in common.
-pub(crate) struct Shared {
-    pub config: Config,
-    pub handle: BrokerHandle,
-    pub authorizes: bool,
-    pub logs: Logs,
-    pub metadata: Metadata,
-    pub intake: Intake,
-    pub pool: BufferPool,
-    pub tenants: Tenants,
-    pub groups: Groups,
-    pub remotes: Remotes,
-    pub counters: Counters,
-    pub replicating: Replicating,
-    pub created_while_full: Cell<u32>,
-    /// For the indexes of delayed messages.
-    pub delay_memory: Budget,
-    /// For telling what producers send again in transactions.
-    pub repeat_memory: Budget,
-    /// One compaction at a time bounds their memory.
-    pub compaction_turn: Mutex<()>,
-}
-
-/// The metadata store lives off the reserve while the disk is full. But a backlog must not be kept
-/// from the consumer that would drain it, so a few small records may still be created.
-const CREATED_WHILE_FULL_MAX: u32 = 1000;
-
-impl Shared {
-    fn schemas(&self) -> crate::schema::Registry {
-        crate::schema::Registry::new(self.metadata.clone(), self.logs.floor())
-    }
-
-    /// Call it before creating a subscription or a partition's log.
-    fn claim_record(&self) -> Result<(), BrokerError> {
-        let created = match self.logs.is_full() {
-            true => self.created_while_full.get() + 1,
-            false => 0,
-        };
-        if created > CREATED_WHILE_FULL_MAX {
-            return Err(BrokerError::DiskFull);
-        }
-        self.created_while_full.set(created);
-        Ok(())
-    }
-}
 
 pub(crate) struct Topic {
     pub name: TopicName,
@@ -326,7 +281,8 @@ impl Topic {
         self.rules.replace(rules);
         self.follow_rates();
         self.follow_backlog_quotas();
-        self.follow_rules();
+        // Consumers and subscriptions above a new limit stay.
+        self.stir_subscriptions();
     }
 
     /// Whether it takes no more messages, and its end is final.

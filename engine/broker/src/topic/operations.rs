@@ -107,7 +107,7 @@ impl BrokerHandle {
         .await
     }
 
-    async fn on_shard_of<T: Send + 'static>(
+    pub(crate) async fn on_shard_of<T: Send + 'static>(
         &self,
         name: TopicName,
         work: impl AsyncFnOnce(&Broker, &TopicName) -> Result<T, BrokerError> + Send + 'static,
@@ -118,7 +118,19 @@ impl BrokerHandle {
         .await
     }
 
-    async fn on_loaded<T: Send + 'static>(
+    /// `work` is given `None` for a topic that has never been used.
+    pub(crate) async fn on_existing<T: Send + 'static>(
+        &self,
+        name: TopicName,
+        work: impl AsyncFnOnce(Option<Rc<Topic>>) -> Result<T, BrokerError> + Send + 'static,
+    ) -> Result<T, BrokerError> {
+        self.on_shard_of(name, async |broker, name| {
+            work(broker.topics.load_existing(name).await?).await
+        })
+        .await
+    }
+
+    pub(crate) async fn on_loaded<T: Send + 'static>(
         &self,
         name: TopicName,
         work: impl AsyncFnOnce(Rc<Topic>) -> Result<T, BrokerError> + Send + 'static,

@@ -8,6 +8,7 @@ use roaring::RoaringTreemap;
 
 use super::records_generated as stored;
 use super::{Due, Extent};
+use crate::bitmap;
 
 const FORMAT_VERSION: u16 = 1;
 
@@ -36,17 +37,14 @@ pub(crate) fn encode(extent: &Extent, sorted: &[Due]) -> Vec<Bytes> {
     offsets.sort_unstable();
     let mut members = RoaringTreemap::from_iter(offsets);
     members.optimize();
-    let mut bitmap = Vec::with_capacity(members.serialized_size());
-    members
-        .serialize_into(&mut bitmap)
-        .expect("a vector takes any write");
+
     let mut builder = FlatBufferBuilder::new();
     let trailer = stored::TrailerArgs {
         start: extent.offsets.start.0,
         end: extent.offsets.end.0,
         count: extent.count as u32,
         earliest: Some(&stored_due(&extent.earliest)),
-        members: Some(builder.create_vector(&bitmap)),
+        members: Some(builder.create_vector(&bitmap::encode(&members))),
     };
     let part = stored::RunPartArgs {
         place: parts.len() as u32,
@@ -96,8 +94,7 @@ impl<'a> Part<'a> {
         let trailer = trailer
             .filter(|_| self.extent().as_ref() == Some(of))
             .ok_or_else(|| RecordError::damaged(WHAT, "a run's trailer is missing"))?;
-        RoaringTreemap::deserialize_from(trailer.members().bytes())
-            .map_err(|error| RecordError::damaged(WHAT, error))
+        bitmap::decode(WHAT, trailer.members().bytes())
     }
 
     /// The entries of the run `of` from its `first` to the end of this page, which must hold it.

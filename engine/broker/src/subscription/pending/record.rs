@@ -10,6 +10,7 @@ use roaring::RoaringTreemap;
 use super::holds::WEIGHT_MAX;
 use super::members::Members;
 use super::records_generated as stored;
+use crate::bitmap;
 
 /// Names these records in errors.
 const WHAT: &str = "pending acks";
@@ -43,11 +44,8 @@ impl Acks {
 
     pub(super) fn encode(&self, cursor: u64) -> Vec<u8> {
         let mut builder = FlatBufferBuilder::with_capacity(128);
-        let entries = (!self.entries.is_empty()).then(|| {
-            let mut bitmap = Vec::with_capacity(self.entries.serialized_size());
-            (self.entries.serialize_into(&mut bitmap)).expect("a vector takes any write");
-            builder.create_vector(&bitmap)
-        });
+        let entries = (!self.entries.is_empty())
+            .then(|| builder.create_vector(&bitmap::encode(&self.entries)));
         let batches: Vec<_> = (self.batches.iter())
             .map(|(&offset, left)| build_part(&mut builder, offset, left))
             .collect();
@@ -93,8 +91,7 @@ impl Acks {
         let record = flatbuffers::root::<stored::AcksRecord>(body)
             .map_err(|error| RecordError::damaged(WHAT, error))?;
         let entries = match record.entries() {
-            Some(bitmap) => RoaringTreemap::deserialize_from(bitmap.bytes())
-                .map_err(|error| RecordError::damaged(WHAT, error))?,
+            Some(entries) => bitmap::decode(WHAT, entries.bytes())?,
             None => RoaringTreemap::new(),
         };
         if entries.len() > WEIGHT_MAX {

@@ -28,7 +28,7 @@ pub(crate) async fn resume_replication(broker: Rc<Broker>) {
     // When each is to be tried, and how long it has waited for that.
     let mut wanted = BTreeMap::<TopicName, (Instant, Duration)>::new();
     let mut searched = None;
-    while time::timeout(PERIOD, stopping.wait()).await.is_err() {
+    while broker.handle.rest(PERIOD).await {
         let mut found = topics.shared.replicating.unfinished.take();
         let owners = (topics.ownership.as_ref()).map(|it| it.cluster.version_of_owners());
         if owners != searched {
@@ -60,11 +60,7 @@ pub(crate) async fn resume_replication(broker: Rc<Broker>) {
 /// This shard's replicated topics that were left open, or were closed with a backlog.
 async fn unattended(broker: &Broker) -> Result<Vec<TopicName>, BrokerError> {
     let (topics, mut names) = (&broker.topics, Vec::new());
-    let (own, clusters) = (
-        topics.shared.remotes.own_cluster(),
-        topics.catalog.clusters(),
-    );
-    if clusters.await?.iter().all(|it| it == own) {
+    if !topics.catalog.knows_other_clusters().await? {
         return Ok(names);
     }
     // Asking for the very first page would also begin a sweep.

@@ -20,8 +20,7 @@ pub(super) fn no_subscription(name: &str) -> BrokerError {
 impl BrokerHandle {
     /// In name order, with those of readers.
     pub async fn subscriptions(&self, topic: TopicName) -> Result<Vec<String>, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            let topic = broker.topics.load_existing(&topic).await?;
+        self.on_existing(topic, async move |topic| {
             let subscriptions = topic.iter().flat_map(|topic| topic.subscription_list());
             Ok(subscriptions.map(|it| it.name.to_string()).collect())
         })
@@ -33,12 +32,17 @@ impl BrokerHandle {
         topic: TopicName,
         name: String,
     ) -> Result<Properties, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            let topic = broker.topics.load_existing(&topic).await?;
-            let topic = topic.ok_or_else(|| no_subscription(&name))?;
-            Ok(topic.subscription(&name)?.properties())
-        })
-        .await
+        self.look_at_subscription(topic, name, Subscription::properties)
+            .await
+    }
+
+    pub async fn is_subscription_replicated(
+        &self,
+        topic: TopicName,
+        name: String,
+    ) -> Result<bool, BrokerError> {
+        self.look_at_subscription(topic, name, Subscription::is_replicated)
+            .await
     }
 
     /// The change is durable once this has returned.
@@ -86,13 +90,25 @@ impl BrokerHandle {
         .await
     }
 
+    async fn look_at_subscription<T: Send + 'static>(
+        &self,
+        topic: TopicName,
+        name: String,
+        look: fn(&Subscription) -> T,
+    ) -> Result<T, BrokerError> {
+        self.on_existing(topic, async move |topic| {
+            let topic = topic.ok_or_else(|| no_subscription(&name))?;
+            Ok(look(&*topic.subscription(&name)?))
+        })
+        .await
+    }
+
     async fn with_messages<T: Send + 'static>(
         &self,
         topic: TopicName,
         work: impl AsyncFnOnce(Rc<Topic>) -> Result<T, BrokerError> + Send + 'static,
     ) -> Result<T, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            let topic = broker.topics.load_current(&topic, false).await?;
+        self.on_loaded(topic, async move |topic| {
             topic.check_persistent()?;
             work(topic).await
         })
@@ -206,11 +222,7 @@ impl Topic {
                     Ok(found) => found,
                     // As in Pulsar, looking creates it.
                     Err(_) => {
-                        let earliest = Start {
-                            entry: None,
-                            earliest: true,
-                        };
-                        let wanted = SubscriptionSpec::new(subscription, true, earliest)?;
+                        let wanted = SubscriptionSpec::new(subscription, true, Start::EARLIEST)?;
                         self.find_or_create(&wanted, None).await?
                     }
                 };

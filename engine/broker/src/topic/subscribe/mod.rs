@@ -30,6 +30,13 @@ pub(crate) struct Start {
     pub earliest: bool,
 }
 
+impl Start {
+    pub const EARLIEST: Self = Self {
+        entry: None,
+        earliest: true,
+    };
+}
+
 pub(crate) struct SubscriptionSpec {
     name: String,
     durable: bool,
@@ -109,17 +116,8 @@ impl Topic {
         Ok(())
     }
 
-    /// Called after the rules have changed. Consumers and subscriptions above a new limit stay.
-    pub(super) fn follow_rules(&self) {
-        self.stir_subscriptions();
-    }
-
-    /// Called once the topic is terminated and its last entry is confirmed.
-    pub(super) fn announce_end(&self) {
-        self.stir_subscriptions();
-    }
-
-    fn stir_subscriptions(&self) {
+    /// Has delivery look again at the rules and the topic's end.
+    pub(super) fn stir_subscriptions(&self) {
         for subscription in self.subscriptions.borrow().values() {
             subscription.stir();
         }
@@ -163,7 +161,7 @@ impl Topic {
         Ok(())
     }
 
-    fn subscription(&self, name: &str) -> Result<Rc<Subscription>, BrokerError> {
+    pub(super) fn subscription(&self, name: &str) -> Result<Rc<Subscription>, BrokerError> {
         let found = self.subscriptions.borrow().get(name).cloned();
         found.ok_or_else(|| administration::no_subscription(name))
     }

@@ -2,26 +2,10 @@
 
 use std::rc::Rc;
 
-use super::administration::no_subscription;
 use super::{Start, SubscriptionSpec};
+use crate::BrokerError;
 use crate::subscription::{Replicated, Subscription};
 use crate::topic::Topic;
-use crate::{BrokerError, BrokerHandle, TopicName};
-
-impl BrokerHandle {
-    pub async fn is_subscription_replicated(
-        &self,
-        topic: TopicName,
-        name: String,
-    ) -> Result<bool, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            let topic = broker.topics.load_existing(&topic).await?;
-            let topic = topic.ok_or_else(|| no_subscription(&name))?;
-            Ok(topic.subscription(&name)?.is_replicated())
-        })
-        .await
-    }
-}
 
 impl Topic {
     /// The caller holds `changes`.
@@ -53,11 +37,8 @@ impl Topic {
         if let Ok(found) = self.subscription(name) {
             return Ok(found);
         }
-        let earliest = Start {
-            entry: None,
-            earliest: true,
-        };
-        let wanted = SubscriptionSpec::new(name.into(), true, earliest)?;
+
+        let wanted = SubscriptionSpec::new(name.into(), true, Start::EARLIEST)?;
         let start = self.starting_point(&wanted).await?;
         let adopted = Replicated::Adopted {
             exempt_below: self.replicated_since(cluster).unwrap_or_default(),

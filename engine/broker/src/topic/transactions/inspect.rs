@@ -1,7 +1,5 @@
 //! What operators can learn of a topic's part in transactions, in the shapes of Pulsar's admin API.
 
-use std::rc::Rc;
-
 use geminga_log::Offset;
 use geminga_shard::time;
 use serde_json::{Value, json};
@@ -9,7 +7,7 @@ use serde_json::{Value, json};
 use super::journal::KIND;
 use super::{Buffer, Transaction};
 use crate::stats::{InternalStats, TxnCounts};
-use crate::subscription::{MessageId, Subscription};
+use crate::subscription::MessageId;
 use crate::topic::Topic;
 use crate::transaction::{Outcome, TxnId};
 use crate::{BrokerError, BrokerHandle, TopicName};
@@ -32,10 +30,8 @@ impl BrokerHandle {
         topic: TopicName,
         question: Question,
     ) -> Result<Value, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            (broker.topics.load_current(&topic, false).await?).answer(question)
-        })
-        .await
+        self.on_loaded(topic, async |topic| topic.answer(question))
+            .await
     }
 }
 
@@ -59,10 +55,6 @@ impl Topic {
     }
 
     fn answer(&self, question: Question) -> Result<Value, BrokerError> {
-        let subscription = |name: &str| -> Result<Rc<Subscription>, BrokerError> {
-            let found = self.subscriptions.borrow().get(name).cloned();
-            found.ok_or_else(|| BrokerError::Missing(format!("Subscription {name} does not exist")))
-        };
         Ok(match question {
             Question::Buffer => self.buffer_stats(),
             Question::BufferLog => json!({
@@ -78,7 +70,7 @@ impl Topic {
                 })
             }
             Question::PendingAcks(name) => {
-                let subscription = subscription(&name)?;
+                let subscription = self.subscription(&name)?;
                 json!({
                     "state": "Ready",
                     "ongoingTxnSize": subscription.transactions_with_acks().len(),
@@ -86,15 +78,15 @@ impl Topic {
                 })
             }
             Question::PendingAckLog(name) => {
-                subscription(&name)?;
+                self.subscription(&name)?;
                 json!({ "pendingAckLogStats": self.journal_stats()? })
             }
             Question::InPendingAcks(name, id) => {
-                let through = subscription(&name)?.cumulative_ack_of(id);
+                let through = self.subscription(&name)?.cumulative_ack_of(id);
                 json!({ "cumulativeAckPosition": self.id_text(through) })
             }
             Question::Position(name, id) => {
-                let subscription = subscription(&name)?;
+                let subscription = self.subscription(&name)?;
                 let state = match id.position().and_then(|it| self.compaction.offset(it)) {
                     None => "InvalidPosition",
                     Some(at) if subscription.has_acked_through(at) => "MarkDelete",

@@ -149,14 +149,9 @@ impl Topics {
         name: &TopicName,
         enlistment: Enlistment,
     ) -> Result<(), BrokerError> {
-        check_persistent(name)?;
+        name.check_persistent("take part in a transaction")?;
         self.load(name, false).await?.enlist(enlistment).await
     }
-}
-
-fn check_persistent(name: &TopicName) -> Result<(), BrokerError> {
-    let reason = "A non-persistent topic stores nothing, so it cannot take part in a transaction";
-    (name.is_persistent().then_some(())).ok_or_else(|| BrokerError::NotAllowed(reason.into()))
 }
 
 impl Topic {
@@ -201,7 +196,7 @@ impl Topic {
 
     /// The transaction, if this client may publish and ack in it here.
     fn admit(&self, id: TxnId, client: &Client) -> Result<Rc<Transaction>, BrokerError> {
-        check_persistent(&self.name)?;
+        self.name.check_persistent("take part in a transaction")?;
         let found = self.transactions.get().and_then(|it| it.enlisted(id));
         let found = found.filter(|it| it.outcome.get().is_none());
         // Another role learns no more than of one that never was.

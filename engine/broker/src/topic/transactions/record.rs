@@ -11,6 +11,7 @@ use roaring::RoaringTreemap;
 
 pub(super) use super::records_generated::Print;
 use super::records_generated::{Kind, TransactionRecord, TransactionRecordArgs};
+use crate::bitmap;
 use crate::transaction::TxnId;
 use crate::transaction::courier::Enlistment;
 
@@ -48,7 +49,7 @@ impl Record {
                 (Kind::Enlisted, Some(enlistment.id))
             }
             Self::Entries(id, offsets) => {
-                args.offsets = Some(builder.create_vector(&serialized(offsets)));
+                args.offsets = Some(builder.create_vector(&bitmap::encode(offsets)));
                 (Kind::Entries, Some(*id))
             }
             Self::Prints(id, producer, prints) => {
@@ -65,7 +66,7 @@ impl Record {
                 (Kind::Covered, None)
             }
             Self::Aborted(offsets) => {
-                args.offsets = Some(builder.create_vector(&serialized(offsets)));
+                args.offsets = Some(builder.create_vector(&bitmap::encode(offsets)));
                 (Kind::Aborted, None)
             }
         };
@@ -83,10 +84,7 @@ impl Record {
             coordinator: stored.coordinator(),
             sequence: stored.sequence(),
         };
-        let offsets = || {
-            RoaringTreemap::deserialize_from(stored.offsets().unwrap_or_default().bytes())
-                .map_err(|error| RecordError::damaged(WHAT, error))
-        };
+        let offsets = || bitmap::decode(WHAT, stored.offsets().unwrap_or_default().bytes());
         Ok(match stored.kind() {
             Some(Kind::Enlisted) => {
                 let enlistment = Enlistment {
@@ -108,12 +106,6 @@ impl Record {
             _ => return Err(RecordError::damaged(WHAT, "its kind is unknown")),
         })
     }
-}
-
-fn serialized(offsets: &RoaringTreemap) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(offsets.serialized_size());
-    offsets.serialize_into(&mut bytes).expect("a vector grows");
-    bytes
 }
 
 /// Cuts a set into compressed parts that each fit a record.

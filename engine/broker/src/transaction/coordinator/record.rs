@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 use geminga_coord::{RecordError, record};
-use roaring::RoaringTreemap;
 
 use super::records_generated as stored;
 use super::state::{Addition, Change, Opening, State, Summary};
+use crate::bitmap;
 use crate::transaction::Outcome;
 
 const FORMAT_VERSION: u16 = 1;
@@ -120,21 +120,18 @@ fn encode_summary<'a>(
     builder: &mut FlatBufferBuilder<'a>,
     summary: &Summary,
 ) -> WIPOffset<stored::Summary<'a>> {
-    let mut aborted = Vec::with_capacity(summary.aborted.serialized_size());
-    (summary.aborted.serialize_into(&mut aborted)).expect("a vector takes any write");
     let fields = stored::SummaryArgs {
         next_sequence: summary.next_sequence,
         remembered_from: summary.remembered_from,
-        aborted: Some(builder.create_vector(&aborted)),
+        aborted: Some(builder.create_vector(&bitmap::encode(&summary.aborted))),
     };
     stored::Summary::create(builder, &fields)
 }
 
 fn decode_summary(name: &str, fields: stored::Summary<'_>) -> Result<Summary, RecordError> {
-    let aborted = RoaringTreemap::deserialize_from(fields.aborted().bytes());
     Ok(Summary {
         next_sequence: fields.next_sequence(),
         remembered_from: fields.remembered_from(),
-        aborted: aborted.map_err(|error| RecordError::damaged(name, error))?,
+        aborted: bitmap::decode(name, fields.aborted().bytes())?,
     })
 }

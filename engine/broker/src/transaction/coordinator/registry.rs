@@ -149,7 +149,7 @@ async fn visit(broker: &Rc<Broker>, name: &TopicName) -> Result<(), BrokerError>
 pub(crate) async fn resume_coordinators(broker: Rc<Broker>) {
     let (all, ownership) = (&broker.coordinators, broker.topics.ownership.as_ref());
     let (mut searched, mut pause) = (None, LOOK_AGAIN);
-    while (time::timeout(pause, broker.handle.draining().wait()).await).is_err() {
+    while broker.handle.rest(pause).await {
         let owners = Some(ownership.map(|it| it.cluster.version_of_owners()));
         if !all.is_one_left.take() && owners == searched {
             continue;

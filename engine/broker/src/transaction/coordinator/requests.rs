@@ -85,7 +85,7 @@ async fn persist(
     request: &Request,
 ) -> Result<u64, BrokerError> {
     let (give_up, mut pause) = (time::now() + HOLD_MAX, PAUSE_MIN);
-    let draining = broker.handle.draining();
+
     let bytes = match request {
         Request::Begin { .. } => Some(0),
         Request::Add(_, additions) => Some(additions.iter().map(Addition::weight).sum()),
@@ -94,14 +94,14 @@ async fn persist(
     if let Some(bytes) = bytes.filter(|_| broker.topics.shared.logs.is_full()) {
         let now = time::now();
         let turn = (broker.coordinators.ration).take(caller.role.clone(), bytes, now)?;
-        let _ = time::timeout(turn - now, draining.wait()).await;
+        broker.handle.rest(turn - now).await;
     }
     loop {
         match attempt(broker, index, caller, request).await {
             Err(error) if error.is_passing() && time::now() < give_up => {}
             outcome => return outcome,
         }
-        if time::timeout(pause, draining.wait()).await.is_ok() {
+        if !broker.handle.rest(pause).await {
             return Err(BrokerError::NoCoordinator(index));
         }
         pause = PAUSE_MAX.min(pause * 2);
