@@ -12,7 +12,7 @@ use tracing::warn;
 
 use crate::broker::Broker;
 use crate::stats::UnloadedLag;
-use crate::topic::basis_of_deadline;
+
 use crate::transaction::names_coordinators;
 use crate::{BrokerError, Owner, TopicName};
 
@@ -121,7 +121,7 @@ async fn visit_due(broker: &Broker, review: bool) -> Result<(), BrokerError> {
             return Ok(());
         }
         if log.due
-            || (review && log.basis != basis_of_deadline(&topics.catalog.rules(&name).await?))
+            || (review && log.basis != topics.catalog.rules(&name).await?.basis_of_deadline())
         {
             broker.visit(&name).await?;
         }
@@ -145,7 +145,7 @@ async fn common_basis(broker: &Broker, logs: &[Resting]) -> Option<u64> {
     let [first, last] = [logs.first()?, logs.last()?].map(|log| TopicName::parse(&log.name).ok());
     let first = first.filter(|it| last.is_some_and(|last| last.is_in(&it.namespace())))?;
     let rules = broker.topics.catalog.common_rules(&first).await.ok()??;
-    Some(basis_of_deadline(&rules))
+    Some(rules.basis_of_deadline())
 }
 
 async fn resume_deletions(broker: &Broker) -> Result<(), BrokerError> {

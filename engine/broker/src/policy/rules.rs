@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Layers;
 use crate::Config;
-use crate::quota::{BacklogQuota, DispatchRate, Rate, SubscribeRate};
+use crate::hash::murmur;
+use crate::quota::{BacklogQuota, DispatchRate, Rate, Remedy, SubscribeRate};
 
 /// `None` means no limit, or never.
 #[derive(Clone, Debug, Default)]
@@ -94,5 +95,52 @@ impl Rules {
             config.subscription_expiry_seconds,
         )));
         rules
+    }
+
+    /// Tells whether an unloaded topic's deadline was worked out under these rules. It is stored,
+    /// so a change in how it is made has every topic loaded once.
+    pub fn basis_of_deadline(&self) -> u64 {
+        let ms = |time: Option<Duration>| time.map(|it| it.as_millis() as u64);
+        let evicting = |quota: Option<BacklogQuota>| quota.filter(|it| it.remedy == Remedy::Evict);
+        let [by_size, by_age] = self
+            .backlog_quotas
+            .map(|quota| Some(evicting(quota)?.limit));
+        let amounts = [
+            ms(self.message_ttl),
+            ms(self.subscription_expiry),
+            ms(self.inactive_topic.map(|it| it.after)),
+            self.inactive_topic.map(|it| it.when_caught_up.into()),
+            by_size,
+            by_age,
+            ms(self.retention_time),
+            self.retention_bytes,
+            self.compaction_threshold_bytes,
+            self.offload.threshold_bytes,
+            ms(self.offload.threshold_time),
+            ms(self.offload.deletion_lag),
+        ];
+        let amounts = amounts.map(|amount| amount.map(|it| it.to_string()).unwrap_or_default());
+        let store = self.offload.store.as_deref().unwrap_or_default();
+        let (amounts, clusters) = (amounts.join(","), self.replication_clusters.join(","));
+        murmur(format!("{amounts} {clusters} {store}").as_bytes()).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_basis_of_a_deadline_stays_as_it_is_stored() {
+        let mut rules = Rules::of_broker(&Config::default());
+        let basis = |text: &str| u64::from(murmur(text.as_bytes()));
+        assert_eq!(rules.basis_of_deadline(), basis(",,,,,,0,0,,,,14400000  "));
+        rules.message_ttl = Some(Duration::from_secs(5));
+        rules.replication_clusters = vec!["east".into(), "west".into()];
+        rules.producers_max = Some(3);
+        assert_eq!(
+            rules.basis_of_deadline(),
+            basis("5000,,,,,,0,0,,,,14400000 east,west ")
+        );
     }
 }

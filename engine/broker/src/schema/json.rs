@@ -96,7 +96,11 @@ impl Display for Json {
         match self {
             Self::Null => f.write_str("null"),
             Self::Boolean(value) => value.fmt(f),
-            Self::Number(value) => value.fmt(f),
+            // Libraries have changed how they print fractions.
+            Self::Number(value) => match value.as_f64().filter(|_| value.is_f64()) {
+                Some(real) => write!(f, "~{:x}", real.to_bits()),
+                None => value.fmt(f),
+            },
             Self::Text(text) => write!(f, "'{}:{text}", text.len()),
             Self::Array(items) => {
                 f.write_str("[")?;

@@ -9,28 +9,8 @@ use geminga_shard::time;
 
 use super::Topic;
 use crate::broker::Broker;
-use crate::hash::murmur;
-use crate::policy::Rules;
-use crate::quota::Remedy;
-use crate::{BrokerError, Owner, TopicName};
 
-/// Tells whether an unloaded topic's deadline was worked out under these rules.
-pub(crate) fn basis_of_deadline(rules: &Rules) -> u64 {
-    let expiries = (
-        rules.message_ttl,
-        rules.subscription_expiry,
-        rules.inactive_topic,
-        (rules.backlog_quotas).map(|quota| quota.filter(|it| it.remedy == Remedy::Evict)),
-    );
-    let keeping = (
-        rules.retention_time,
-        rules.retention_bytes,
-        rules.compaction_threshold_bytes,
-        &rules.offload,
-    );
-    let clusters = &rules.replication_clusters;
-    murmur(format!("{expiries:?}{keeping:?}{clusters:?}").as_bytes()).into()
-}
+use crate::{BrokerError, Owner, TopicName};
 
 impl Broker {
     /// The work that is due on a loaded topic.
@@ -206,7 +186,7 @@ impl Topic {
         self.log.set_last_active_ms(self.last_active_ms.get());
         self.log.set_due(
             deadlines.into_iter().flatten().min(),
-            basis_of_deadline(&self.rules()),
+            self.rules().basis_of_deadline(),
         );
     }
 }

@@ -180,6 +180,11 @@ fn only_a_change_of_meaning_makes_another_schema() {
         print(plain),
         Fingerprint(0x4831109dc0192f2bb9e9324bf5691e71)
     );
+    let numbers = super::json::Json::parse(b"[-1, 1.5, 15e-1, 1e21]").unwrap();
+    assert_eq!(
+        numbers.to_string(),
+        "[-1,~3ff8000000000000,~3ff8000000000000,~444b1ae4d6e2ef50,]"
+    );
 }
 
 #[test]
