@@ -66,7 +66,7 @@ pub struct Config {
     /// this many unacked messages. At least 1.
     pub max_unacked_per_subscription: u64,
     /// Consumed messages are kept for this long, within `broker.retention_mib`. -1 means no limit,
-    /// and 0 keeps nothing.
+    /// and 0 keeps nothing. Set both, or neither.
     pub retention_seconds: i64,
     /// Each topic keeps up to this many MiB of consumed messages, within
     /// `broker.retention_seconds`. -1 means no limit, and 0 keeps nothing.
@@ -75,7 +75,7 @@ pub struct Config {
     pub message_ttl_seconds: u32,
     /// Whether a message that repeats its producer's sequence id is dropped.
     pub deduplication: bool,
-    /// The time between snapshots of the sequence ids.
+    /// The time between snapshots of the sequence ids. They are taken at least every 20 s anyway.
     pub deduplication_snapshot_seconds: u32,
     /// Whether Shared and Key_Shared hold a message until its delivery time.
     pub delayed_delivery: bool,
@@ -180,8 +180,21 @@ pub struct ConfigError {
 }
 
 impl Config {
-    /// Refuses values with which the broker could not serve.
+    /// Refuses values with which the broker could not serve, or that would have no effect.
     pub fn validate(&self) -> Result<(), ConfigError> {
+        self.check_ranges()?;
+        let (key, other) = match (self.retention_seconds, self.retention_mib) {
+            (0, 0) => return Ok(()),
+            (0, _) => ("retention_seconds", "retention_mib"),
+            (_, 0) => ("retention_mib", "retention_seconds"),
+            _ => return Ok(()),
+        };
+        let range = format!("set along with {other}, since 0 keeps nothing; -1 is no limit");
+        Err(ConfigError { key, range })
+    }
+
+    /// Of each value by itself, as settings are changed one at a time while brokers run.
+    pub(crate) fn check_ranges(&self) -> Result<(), ConfigError> {
         let refuse = |key, range: String| Err(ConfigError { key, range });
         let sizes = ByteSize::kib(1)..=ByteSize::b(geminga_log::PAYLOAD_BYTES_MAX as u64 / 2);
         if !sizes.contains(&self.max_message_bytes) {
@@ -241,5 +254,25 @@ impl Config {
 
     pub(crate) fn idle_topic(&self) -> Duration {
         Duration::from_secs(self.idle_topic_seconds.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retention_that_would_keep_nothing_is_refused() {
+        let judge = |retention_seconds, retention_mib| {
+            let config = Config {
+                retention_seconds,
+                retention_mib,
+                ..Config::default()
+            };
+            config.validate().map_err(|refusal| refusal.key)
+        };
+        assert_eq!(judge(3600, 0), Err("retention_mib"));
+        assert_eq!(judge(0, -1), Err("retention_seconds"));
+        assert_eq!([judge(0, 0), judge(3600, -1), judge(-1, 512)], [Ok(()); 3]);
     }
 }

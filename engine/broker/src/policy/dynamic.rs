@@ -137,7 +137,7 @@ pub(super) fn check(name: &str, text: Option<&str>) -> Result<(), BrokerError> {
     };
     let mut config = Config::default();
     (setting.set)(&mut config, text).ok_or_else(|| refuse(format!("cannot be {text:?}")))?;
-    (config.validate()).map_err(|rule| refuse(format!("is out of range: {rule}")))
+    (config.check_ranges()).map_err(|rule| refuse(format!("is out of range: {rule}")))
 }
 
 /// A change that only a newer release understands has no effect here.
