@@ -378,6 +378,26 @@ fn a_number_is_used_again_only_once_its_topic_is_gone() {
 }
 
 #[test]
+fn namesakes_that_are_deleted_together_leave_no_history_behind() {
+    scenario(async |server| {
+        let (broker, mut client) = (server.broker(), server.connect().await);
+        let both = [TOPIC, "non-persistent://public/default/orders"];
+        for topic in both {
+            assert_eq!(produce(&mut client, topic, record("A")).await, Ok(Some(0)));
+        }
+        drop(client);
+        for topic in both {
+            broker.begin_deletion(name(topic)).await.unwrap();
+            broker.erase_partition(name(topic)).await.unwrap();
+        }
+        let finished = join_all(both.map(|topic| broker.finish_deletion(name(topic)))).await;
+        finished.into_iter().for_each(Result::unwrap);
+        let left = server.metadata.metadata().list_all("/schema").await;
+        assert_eq!(left, Ok(Vec::new()));
+    });
+}
+
+#[test]
 fn a_client_that_does_not_read_cannot_have_schemas_pile_up() {
     scenario(async |server| {
         let large = typed(schema::Type::External, vec![0; 500 << 10]);

@@ -28,6 +28,11 @@ impl Catalog {
         }))
     }
 
+    /// Whether it exists, and is not being deleted.
+    pub async fn is_live(&self, name: &TopicName) -> Result<bool, BrokerError> {
+        Ok((self.read_topic(name).await?).is_some_and(|topic| !topic.record.deleting))
+    }
+
     pub async fn create(
         &self,
         name: &TopicName,

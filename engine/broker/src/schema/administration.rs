@@ -8,7 +8,7 @@ use super::history::Subject;
 use super::{Candidate, Schema, SchemaVersion, StoredSchema};
 use crate::broker::Broker;
 use crate::policy::{Compatibility, Rules};
-use crate::{BrokerError, BrokerHandle, NamespaceName, TopicName};
+use crate::{BrokerError, BrokerHandle, Domain, NamespaceName, TopicName};
 
 impl BrokerHandle {
     /// `None` asks for the latest version.
@@ -114,10 +114,7 @@ impl BrokerHandle {
             };
             let deletion = history.last_deletion();
             // A topic created after this look gets a version only by changing the history.
-            if force
-                && !exists(broker, subject, true).await?
-                && !exists(broker, subject, false).await?
-            {
+            if force && !exists(broker, subject).await? {
                 history.forget(&Txn::new()).await?;
             }
             Ok(deletion)
@@ -169,8 +166,12 @@ pub(crate) async fn delete_all(
     licence: &Txn,
 ) -> Result<(), BrokerError> {
     let subject = Subject::of(topic);
-    if exists(broker, &subject, !topic.is_persistent()).await? {
-        // Its namesake in the other domain still needs the history.
+    let namesake = subject.topic_in(match topic.domain() {
+        Domain::Persistent => Domain::NonPersistent,
+        Domain::NonPersistent => Domain::Persistent,
+    })?;
+    // One that is being deleted too would in turn leave the history to this one.
+    if broker.topics.catalog.is_live(&namesake).await? {
         return Ok(());
     }
     remove(broker, &subject, licence).await
@@ -183,12 +184,17 @@ async fn remove(broker: &Broker, subject: &Subject, conditions: &Txn) -> Result<
     }
 }
 
-async fn exists(broker: &Broker, subject: &Subject, persistent: bool) -> Result<bool, BrokerError> {
-    let domain = if persistent {
-        "persistent"
-    } else {
-        "non-persistent"
-    };
-    let topic = TopicName::parse(&format!("{domain}://{subject}"))?;
-    Ok(broker.topics.catalog.find(&topic).await?.is_some())
+async fn exists(broker: &Broker, subject: &Subject) -> Result<bool, BrokerError> {
+    for domain in Domain::BOTH {
+        if (broker
+            .topics
+            .catalog
+            .find(&subject.topic_in(domain)?)
+            .await?)
+            .is_some()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -13,7 +13,7 @@ use geminga_shard::time;
 
 use super::records_generated as stored;
 use super::{Fingerprint, Schema, SchemaType};
-use crate::{BrokerError, NamespaceName, TopicName};
+use crate::{BrokerError, Domain, NamespaceName, TopicName};
 
 const FORMAT_VERSION: u16 = 1;
 
@@ -53,6 +53,10 @@ pub(crate) struct Subject(String);
 impl Subject {
     pub fn of(topic: &TopicName) -> Self {
         Self(topic.whole().without_scheme().into())
+    }
+
+    pub(super) fn topic_in(&self, domain: Domain) -> Result<TopicName, BrokerError> {
+        TopicName::parse(&format!("{domain}://{self}"))
     }
 
     /// Some of those in a namespace that have a history; none once all are forgotten.
