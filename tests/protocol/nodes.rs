@@ -34,21 +34,30 @@ pub fn node_options(cluster: &str, name: &str, host: Host, roles: Roles) -> node
 
 /// `nodeINDEX`. The first has the only bookie.
 pub async fn start_node(cluster: &str, index: usize, store: &Simulated) -> (Process, BrokerHandle) {
-    let name = format!("node{index}");
     let roles = Roles {
         broker: true,
         bookie: index == 0,
         coord: false,
     };
-    let host = Host::new(&name);
-    let options = node_options(cluster, &name, host, roles);
+    let (process, broker) = start_with(cluster, &format!("node{index}"), roles, store).await;
+    (process, broker.unwrap())
+}
+
+pub async fn start_with(
+    cluster: &str,
+    name: &str,
+    roles: Roles,
+    store: &Simulated,
+) -> (Process, Option<BrokerHandle>) {
+    let host = Host::new(name);
+    let options = node_options(cluster, name, host, roles);
     let (process, store) = (host.start(), Store::At(store.another_route().metadata()));
     let (started, broker) = futures::channel::oneshot::channel();
     process.spawn(async move {
         let node = node::start(Shards::simulated(2), options, store)
             .await
             .unwrap();
-        drop(started.send(node.broker.clone().unwrap()));
+        drop(started.send(node.broker.clone()));
         panic!("{}", node.failed().await);
     });
     (process, broker.await.unwrap())

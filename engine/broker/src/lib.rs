@@ -6,7 +6,7 @@
 mod administration;
 mod bitmap;
 mod broker;
-mod catalog;
+pub mod catalog;
 mod cluster;
 pub mod compaction;
 mod config;

@@ -83,6 +83,39 @@ fn a_flood_is_stopped_near_the_quota_and_not_at_the_next_upkeep() {
     });
 }
 
+/// They stay on disk for as long as it does, so leaving them out would let a tenant fill the disk.
+#[test]
+fn aborted_entries_count_only_behind_one_that_is_not_acked() {
+    scenario(async |server| {
+        let mut client = idle_consumer(server).await;
+        let abort_ten = async |client: &mut Client| {
+            client.ask(producer(1)).await.unwrap();
+            let txn = client.begin_on_topic().await;
+            for sequence_id in 0..10 {
+                let message = MessageMetadata {
+                    sequence_id,
+                    ..plain()
+                };
+                client.send_in(txn, &message).await.unwrap();
+            }
+            client.abort(txn).await;
+        };
+        abort_ten(&mut client).await;
+        let unacked = client.publish([plain()]).await;
+        assert_eq!(backlog(server).await["backlogSize"], entry_bytes());
+        abort_ten(&mut client).await;
+        assert_eq!(backlog(server).await["msgBacklog"], 1);
+
+        server.set_policy("backlogQuota", by_size(5, FAIL)).await;
+        let mut other = server.connect().await;
+        let full = ServerError::ProducerBlockedQuotaExceededException;
+        assert_eq!(other.refusal(producer(1)).await, full);
+        other.consume(subscription(1, SubType::Shared), 0).await;
+        other.ack(AckType::Individual, &unacked[0], &[]).await;
+        other.ask(producer(1)).await.unwrap();
+    });
+}
+
 #[test]
 fn only_what_a_durable_subscription_has_not_acked_counts() {
     scenario(async |server| {

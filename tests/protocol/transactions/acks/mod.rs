@@ -3,6 +3,7 @@
 mod conflicts;
 mod delivery;
 mod lifetime;
+mod limit;
 mod model;
 
 use super::*;
