@@ -105,6 +105,11 @@ impl BufferPool {
         }))
     }
 
+    /// A pool that counts against nothing, and keeps up to this many bytes for reuse.
+    pub(crate) fn keeping(idle_bytes: usize) -> BufferPool {
+        BufferPool::new(Budget::new(idle_bytes.saturating_mul(IDLE_SHARE)))
+    }
+
     pub fn budget(&self) -> &Budget {
         &self.0.budget
     }

@@ -72,7 +72,7 @@ mod tests {
     use futures::future::join_all;
 
     use super::*;
-    use crate::{block_on, spawn, spawn_background, time};
+    use crate::{Io, block_on, spawn, spawn_background, time};
 
     /// Adds the time that it has the core for to `own`, until `done` has reached a fifth of a second.
     fn toil(own: Rc<Cell<Duration>>, done: Rc<Cell<Duration>>) -> impl Future<Output = ()> {
@@ -92,27 +92,29 @@ mod tests {
 
     #[test]
     fn one_task_gets_as_much_of_the_core_as_a_lane_of_hundreds() {
-        for in_background in [false, true] {
-            let [lone, crowd] = block_on(async {
-                let (lanes, done) = ([Lane::new(), Lane::new()], Rc::<Cell<Duration>>::default());
-                let times: [Rc<Cell<Duration>>; 2] = Default::default();
-                let start = |index: usize| {
-                    let work = toil(times[index].clone(), done.clone());
-                    lanes[index].host(|| {
-                        spawn(async move {
-                            match in_background {
-                                true => spawn_background(work).await,
-                                false => work.await,
-                            }
+        for (io, in_background) in Io::ALL.into_iter().flat_map(|io| [(io, false), (io, true)]) {
+            let [lone, crowd] = io
+                .block_on(async {
+                    let (lanes, done) =
+                        ([Lane::new(), Lane::new()], Rc::<Cell<Duration>>::default());
+                    let times: [Rc<Cell<Duration>>; 2] = Default::default();
+                    let start = |index: usize| {
+                        let work = toil(times[index].clone(), done.clone());
+                        lanes[index].host(|| {
+                            spawn(async move {
+                                match in_background {
+                                    true => spawn_background(work).await,
+                                    false => work.await,
+                                }
+                            })
                         })
-                    })
-                };
-                join_all((0..300).map(|task| start(usize::from(task > 0)))).await;
-                times.map(|time| time.get().as_secs_f64())
-            })
-            .unwrap();
+                    };
+                    join_all((0..300).map(|task| start(usize::from(task > 0)))).await;
+                    times.map(|time| time.get().as_secs_f64())
+                })
+                .unwrap();
             // Without lanes it gets 1/299. Another program may take the core during either's turn.
-            assert!(lone > crowd / 3.0, "{lone} s beside {crowd} s");
+            assert!(lone > crowd / 3.0, "{lone} s beside {crowd} s on {io}");
         }
     }
 

@@ -1,8 +1,8 @@
 //! The runtime: tasks, time, randomness, files, sockets, mailboxes and byte budgets.
 //!
-//! There are two back ends, and each thread uses the one it was started under: glommio, through
-//! [`Shards::start`] or [`block_on`], and the seeded simulator in [`sim`]. Code that takes all of
-//! the above from this crate runs unchanged on both.
+//! Each thread uses the back end that it was started under: io_uring or epoll, as [`Io`] says,
+//! through [`Shards::start`] or [`block_on`], or the seeded simulator in [`sim`]. Code that takes
+//! all of the above from this crate runs unchanged on all three.
 //!
 //! A task is never cancelled. It ends by itself, on a [`sync::Stop`] or a closed mailbox.
 
@@ -31,7 +31,7 @@ pub use buffer::{Buffer, BufferPool};
 pub use durations::{Durations, waits};
 pub use load::{Load, Stalls, load};
 pub use per_shard::{Installed, PerShard};
-pub use real::{StartError, allowed_cpus, block_on};
+pub use real::{Io, StartError, allowed_cpus, block_on};
 pub use shards::{Remote, ShardId, Shards, ShardsConfig, Slot};
 pub use sim::{planted, witness};
 pub use task::{Pacer, Task, spawn, spawn_background, wakes_from_other_threads, yield_now};

@@ -124,6 +124,16 @@ impl PortableStream {
     }
 }
 
+/// The two ends of a connection that never leaves the process. Any thread may make one. The
+/// simulator has none.
+pub fn pair() -> io::Result<[PortableStream; 2]> {
+    if simulation().is_some() {
+        let message = "the simulated network has no socket pairs";
+        return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+    }
+    Ok(real::net::pair()?.map(|end| PortableStream(Either::Real(end))))
+}
+
 /// The addresses of `host:port`.
 pub async fn resolve(host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
     if let Ok(literal) = host_and_port.parse() {

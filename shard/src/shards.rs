@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::Stalls;
 use crate::backend::Either;
-use crate::real::{StartError, Threads};
+use crate::real::{Io, StartError, Threads};
 use crate::sim::{self, ProcessId};
 use crate::task::{Task, reporting};
 
@@ -51,16 +51,21 @@ pub struct Shards {
 
 impl Shards {
     pub fn start(config: ShardsConfig) -> Result<Shards, StartError> {
-        Shards::start_with(config, true)
+        Shards::start_on(Io::chosen(), config)
+    }
+
+    /// The same, whichever [`Io`] was chosen.
+    pub fn start_on(io: Io, config: ShardsConfig) -> Result<Shards, StartError> {
+        Shards::start_with(io, config, true)
     }
 
     /// Shards that sleep as soon as they have no work, since other programs need their CPUs.
     pub fn start_on_shared_cpus(config: ShardsConfig) -> Result<Shards, StartError> {
-        Shards::start_with(config, false)
+        Shards::start_with(Io::chosen(), config, false)
     }
 
-    fn start_with(config: ShardsConfig, may_spin: bool) -> Result<Shards, StartError> {
-        let executors = Arc::new(Either::Real(Threads::start(&config, may_spin)?));
+    fn start_with(io: Io, config: ShardsConfig, may_spin: bool) -> Result<Shards, StartError> {
+        let executors = Arc::new(Either::Real(Threads::start(io, &config, may_spin)?));
         Ok(Shards {
             count: config.cpus.len(),
             executors,

@@ -1,24 +1,31 @@
-//! Files on glommio. Reads, writes and syncs go through the ring, and calls that can only block go
-//! to the shard's helper thread.
+//! Real files and directories. Calls on names can only block, and go to the shard's helper thread.
 
 use std::fs::{self, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
-use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use super::core::{Core, blocking};
-use super::os_error;
-use super::system::descriptor;
+use super::core::Core;
+use super::{ByIo, by_io, epoll, uring};
 use crate::fs::{Access, Space, Writes};
+use crate::task::Task;
 
-pub(crate) type ReadBytes = glommio::io::ReadResult;
+/// Makes a blocking call on the shard's one helper thread, after those asked for earlier. The
+/// executor does not end before it does.
+fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Task<io::Result<T>> {
+    match &Core::current().driver {
+        ByIo::Uring(_) => uring::blocking(call),
+        ByIo::Epoll(driver) => driver.blocking(call),
+    }
+}
 
-async fn with_path<T: Send + 'static>(
+pub(super) async fn with_path<T: Send + 'static>(
     path: &Path,
     call: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
@@ -30,17 +37,20 @@ fn sync_now(dir: &Path) -> io::Result<()> {
     fs::File::open(dir)?.sync_all()
 }
 
+/// As [`create_dir_all`](crate::fs::create_dir_all), for a thread that is no shard. A new directory
+/// can vanish in a power cut, with all that is in it, until its parent is synced.
+pub fn create_dir_all_blocking(dir: &Path) -> io::Result<()> {
+    let dir = std::path::absolute(dir)?;
+    let missing = dir
+        .ancestors()
+        .take_while(|ancestor| !ancestor.exists())
+        .count();
+    fs::create_dir_all(&dir)?;
+    dir.ancestors().skip(1).take(missing).try_for_each(sync_now)
+}
+
 pub(crate) async fn create_dir_all(dir: &Path) -> io::Result<()> {
-    with_path(dir, |dir| {
-        let dir = std::path::absolute(dir)?;
-        let missing = dir
-            .ancestors()
-            .take_while(|ancestor| !ancestor.exists())
-            .count();
-        fs::create_dir_all(&dir)?;
-        dir.ancestors().skip(1).take(missing).try_for_each(sync_now)
-    })
-    .await
+    with_path(dir, create_dir_all_blocking).await
 }
 
 pub(crate) async fn list(dir: &Path) -> io::Result<Vec<String>> {
@@ -83,7 +93,7 @@ pub(crate) async fn check_direct_io(dir: &Path) -> io::Result<()> {
     with_path(dir, |dir| {
         let refuse = |kind, problem: &str| {
             let advice =
-                "choose a writable directory on a local disk (ext4 or XFS) with --data-dir";
+                "choose a writable directory on a local disk (ext4 or XFS) with --data-dir, --journal-dir or --ledger-dir";
             Err(io::Error::new(
                 kind,
                 format!("{} {problem}: {advice}", dir.display()),
@@ -116,128 +126,122 @@ pub(crate) fn lock(dir: &Path) -> io::Result<fs::File> {
     }
 }
 
-pub(crate) struct WriteBytes(DmaBuffer);
+pub(crate) struct WriteBytes(ByIo<uring::fs::WriteBytes, epoll::fs::Aligned>);
 
 impl WriteBytes {
     pub(crate) fn new(len: usize) -> WriteBytes {
-        // glommio cannot allocate an empty buffer.
-        let mut buffer = glommio::allocate_dma_buffer(len.max(1));
-        buffer.trim_to_size(len);
-        WriteBytes(buffer)
+        WriteBytes(match &Core::current().driver {
+            ByIo::Uring(_) => ByIo::Uring(uring::fs::WriteBytes::new(len)),
+            ByIo::Epoll(driver) => ByIo::Epoll(epoll::fs::Aligned::new(driver, len)),
+        })
     }
 
     pub(crate) fn truncate(&mut self, len: usize) {
-        self.0.trim_to_size(len.min(self.0.len()));
+        by_io!(&mut self.0, bytes => bytes.truncate(len))
     }
 }
 
 impl AsRef<[u8]> for WriteBytes {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
-        self.0.as_bytes()
+        by_io!(&self.0, bytes => bytes)
     }
 }
 
 impl AsMut<[u8]> for WriteBytes {
+    #[inline]
     fn as_mut(&mut self) -> &mut [u8] {
-        self.0.as_bytes_mut()
+        by_io!(&mut self.0, bytes => bytes)
     }
 }
 
-pub(crate) struct File(DmaFile);
+pub(crate) struct ReadBytes(ByIo<uring::fs::ReadBytes, epoll::fs::Aligned>);
+
+impl Deref for ReadBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        by_io!(&self.0, bytes => bytes)
+    }
+}
+
+pub(crate) struct File(ByIo<uring::fs::File, epoll::fs::File>);
 
 impl File {
     pub(crate) async fn open(path: &Path, access: Access) -> io::Result<File> {
-        let (_held, device, stable_path) = with_path(path, move |path| hold(path, access)).await?;
-        avoid_polled_ring(device, &stable_path).await;
-        let synced = matches!(
-            access,
-            Access::Create(Writes::Synced) | Access::Write(Writes::Synced)
-        );
-        let mut options = OpenOptions::new();
-        options.read(true).write(access != Access::Read);
-        options.custom_flags(if synced { libc::O_DSYNC } else { 0 });
-        options
-            .dma_open(stable_path)
-            .await
-            .map(File)
-            .map_err(os_error)
+        Ok(File(match &Core::current().driver {
+            ByIo::Uring(driver) => ByIo::Uring(uring::fs::File::open(driver, path, access).await?),
+            ByIo::Epoll(driver) => ByIo::Epoll(epoll::fs::File::open(driver, path, access).await?),
+        }))
     }
 
     pub(crate) async fn write_at(&self, bytes: WriteBytes, position: u64) -> io::Result<()> {
-        let len = bytes.0.len();
+        let len = bytes.as_ref().len();
         Core::current().vigil.note_write(len);
-        match self.0.write_at(bytes.0, position).await.map_err(os_error)? {
-            written if written == len => Ok(()),
+        let written = match (&self.0, bytes.0) {
+            (ByIo::Uring(file), ByIo::Uring(bytes)) => file.write_at(bytes, position).await?,
+            (ByIo::Epoll(file), ByIo::Epoll(bytes)) => file.write_at(bytes, position).await?,
+            _ => unreachable!("files and buffers stay on the thread that made them"),
+        };
+        match written == len {
+            true => Ok(()),
             // A direct write to a file stops short only at a limit on space.
-            _ => Err(Errno::NOSPC.into()),
+            false => Err(Errno::NOSPC.into()),
         }
     }
 
     pub(crate) async fn read_at(&self, position: u64, len: usize) -> io::Result<ReadBytes> {
-        self.0
-            .read_at_aligned(position, len)
-            .await
-            .map_err(os_error)
+        Ok(ReadBytes(match &self.0 {
+            ByIo::Uring(file) => ByIo::Uring(file.read_at(position, len).await?),
+            ByIo::Epoll(file) => ByIo::Epoll(file.read_at(position, len).await?),
+        }))
     }
 
     pub(crate) async fn sync(&self) -> io::Result<()> {
-        self.0.fdatasync().await.map_err(os_error)
+        by_io!(&self.0, file => file.sync().await)
     }
 
     pub(crate) async fn allocate(&self, len: u64) -> io::Result<()> {
         match len {
             0 => Ok(()),
-            _ => self.0.pre_allocate(len, false).await.map_err(os_error),
+            _ => by_io!(&self.0, file => file.allocate(len).await),
         }
     }
 
     pub(crate) async fn truncate(&self, len: u64) -> io::Result<()> {
-        let file = fs::File::from(descriptor(&self.0).try_clone_to_owned()?);
+        let file = fs::File::from(self.descriptor().try_clone_to_owned()?);
         blocking(move || file.set_len(len)).await
     }
 
     /// glommio would look the size up by path, which may since have been renamed.
     pub(crate) fn len(&self) -> io::Result<u64> {
-        Ok(rustix::fs::fstat(descriptor(&self.0))?.st_size as u64)
+        Ok(rustix::fs::fstat(self.descriptor())?.st_size as u64)
     }
 
     pub(crate) async fn close(self) -> io::Result<()> {
-        self.0.close().await.map_err(os_error)
+        by_io!(self.0, file => file.close().await)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        by_io!(&self.0, file => file.as_fd())
     }
 }
 
-/// Opens a file the ordinary way, and gives its device and a path that names it for as long as it
-/// is held. glommio panics if the path it is opening is removed halfway through.
-fn hold(path: &Path, access: Access) -> io::Result<(fs::File, u64, PathBuf)> {
-    let create = matches!(access, Access::Create(_));
-    let mut options = fs::OpenOptions::new();
-    options
-        .read(true)
-        .write(access != Access::Read)
-        .create(create)
-        .truncate(create);
-    let held = options.open(path)?;
-    let device = held.metadata()?.dev();
-    let by_descriptor = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
-    let stable_path = if by_descriptor.exists() {
-        by_descriptor
-    } else {
-        path.to_owned()
-    };
-    Ok((held, device, stable_path))
-}
-
-/// glommio tries one polled read on the first file a thread opens on a device, and uses its polled
-/// ring for that device if the read succeeds. Reading an empty or merely allocated file succeeds
-/// without reaching the device, and then all real I/O fails unless it has poll queues. A
-/// write-only file fails the trial, which leaves every device on the ring that always works.
-async fn avoid_polled_ring(device: u64, path: &Path) {
-    let core = Core::current();
-    if core.known_devices.borrow().contains(&device) {
-        return;
+impl Access {
+    pub(super) fn options(self) -> fs::OpenOptions {
+        let create = matches!(self, Access::Create(_));
+        let mut options = fs::OpenOptions::new();
+        options.read(true).write(self != Access::Read);
+        options.create(create).truncate(create);
+        options
     }
-    // This fails for a tool that may only read; glommio then judges by the file that it reads.
-    if OpenOptions::new().write(true).dma_open(path).await.is_ok() {
-        core.known_devices.borrow_mut().push(device);
+
+    /// What makes a write durable by the time that it completes, if that is wanted.
+    pub(super) fn sync_flag(self) -> libc::c_int {
+        match self {
+            Access::Create(Writes::Synced) | Access::Write(Writes::Synced) => libc::O_DSYNC,
+            _ => 0,
+        }
     }
 }

@@ -1,27 +1,37 @@
-//! The glommio back end. No glommio type leaves this module, and neither do its faults: each is
-//! described where it is contained, and has a test in `tests/`.
+//! Real shards. One scheduler, and one set of files and sockets, lie over either way to wait for
+//! I/O: [`uring`] or [`epoll`].
 
+mod choice;
 mod core;
+mod epoll;
 pub(crate) mod fs;
 pub(crate) mod net;
 mod scheduler;
 mod start;
-mod system;
 pub(crate) mod udp;
+mod uring;
 mod vigil;
 mod watchdog;
 
-use std::io;
-
 pub(crate) use self::core::Core;
+pub use choice::Io;
 pub(crate) use scheduler::Queue;
 pub(crate) use start::Threads;
 pub use start::{StartError, allowed_cpus, block_on};
 
-/// glommio's own conversion drops the error number, which callers need to tell a full disk.
-fn os_error(error: glommio::GlommioError<()>) -> io::Error {
-    match error {
-        glommio::GlommioError::EnhancedIoError { source, .. } => source,
-        other => other.into(),
-    }
+/// A resource of one [`Io`] or the other.
+pub(crate) enum ByIo<U, E> {
+    Uring(U),
+    Epoll(E),
 }
+
+/// Evaluates one expression on whichever side of a [`ByIo`] is present.
+macro_rules! by_io {
+    ($value:expr, $inner:ident => $body:expr) => {
+        match $value {
+            $crate::real::ByIo::Uring($inner) => $body,
+            $crate::real::ByIo::Epoll($inner) => $body,
+        }
+    };
+}
+pub(crate) use by_io;

@@ -1,23 +1,19 @@
-//! Sockets on glommio, which is used only to wait until they are ready.
+//! Real TCP sockets.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::pin::Pin;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
 use super::core::Core;
-use super::os_error;
-use super::system::{adopt, descriptor};
+use super::{ByIo, by_io, epoll, uring};
 use crate::task::Task;
 use crate::time::{self, Instant};
 
@@ -37,6 +33,42 @@ const CALL_BYTES: usize = 8 << 10;
 /// The most slices that `sendmsg` takes.
 const SLICES_MAX: usize = 1024;
 
+/// A TCP socket of the address's family, which never blocks.
+pub(super) fn open_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = match address {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
+    };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(family, SocketType::STREAM, flags, None)?)
+}
+
+/// Sends what there is room for. It wakes nobody if there is none.
+#[inline]
+pub(super) fn send(socket: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    match net::sendmsg(socket, slices, &mut Default::default(), flags) {
+        Err(Errno::AGAIN) => Poll::Pending,
+        sent => Poll::Ready(Ok(sent?)),
+    }
+}
+
+type Socket = ByIo<uring::net::Stream, epoll::net::Socket>;
+
+impl Socket {
+    /// Gives a socket to the current executor.
+    fn adopt(socket: OwnedFd) -> Socket {
+        match &Core::current().driver {
+            ByIo::Uring(_) => ByIo::Uring(uring::net::Stream::adopt(socket)),
+            ByIo::Epoll(driver) => ByIo::Epoll(epoll::net::Socket::adopt(driver, socket)),
+        }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        by_io!(self, socket => socket.as_fd())
+    }
+}
+
 /// Not glommio's listener: that sets `SO_REUSEPORT`, so that two servers silently share a port,
 /// and its `accept` loses a connection when dropped.
 pub(crate) struct Listener {
@@ -47,13 +79,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) fn bind(address: SocketAddr) -> io::Result<Listener> {
-        let family = if address.is_ipv4() {
-            AddressFamily::INET
-        } else {
-            AddressFamily::INET6
-        };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+        let socket = open_socket(address)?;
         // A restarted server must not have to wait for its old connections to time out.
         sockopt::set_socket_reuseaddr(&socket, true)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -70,7 +96,9 @@ impl Listener {
     pub(crate) async fn accept(&self) -> io::Result<Stream> {
         loop {
             let error = match self.socket.accept() {
-                Ok((socket, peer)) => return Ok(Stream::new(Ok(adopt(socket.into())), peer)),
+                Ok((socket, peer)) => {
+                    return Ok(Stream::new(Ok(Socket::adopt(socket.into())), peer));
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     match self.readable().await {
                         Ok(()) => continue,
@@ -91,12 +119,15 @@ impl Listener {
         }
     }
 
-    /// glommio waits for readiness only inside a stream's read, and a new stream always waits
-    /// before its first. That read then fails, as reads on a listener do.
     async fn readable(&self) -> io::Result<()> {
-        let mut watcher = adopt(self.socket.try_clone()?.into());
-        poll_fn(|cx| Pin::new(&mut watcher).poll_read(cx, &mut [0]).map(drop)).await;
-        Ok(())
+        match Socket::adopt(self.socket.try_clone()?.into()) {
+            // glommio waits for readiness only inside a stream's read, and a new stream always
+            // waits before its first. That read then fails, as reads on a listener do.
+            ByIo::Uring(mut stream) => {
+                poll_fn(|cx| stream.poll_read(cx, &mut [0]).map(|_| Ok(()))).await
+            }
+            ByIo::Epoll(socket) => socket.readable().await,
+        }
     }
 
     fn warn_of_shortage(&self, error: &io::Error) {
@@ -112,7 +143,7 @@ impl Listener {
 }
 
 impl Drop for Listener {
-    /// Frees the port now, though the ring holds the socket until its wait has been cancelled.
+    /// Frees the port now, though a ring holds the socket until its wait has been cancelled.
     fn drop(&mut self) {
         let _ = net::shutdown(&self.socket, Shutdown::Both);
     }
@@ -143,13 +174,13 @@ impl Turn {
 
 pub(crate) struct Stream {
     /// An error if the process had no descriptor to spare when the stream changed shards.
-    socket: Result<RefCell<TcpStream>, Errno>,
+    socket: Result<RefCell<Socket>, Errno>,
     pub(crate) peer: SocketAddr,
     reading: Turn,
 }
 
 impl Stream {
-    fn new(socket: Result<TcpStream, Errno>, peer: SocketAddr) -> Stream {
+    fn new(socket: Result<Socket, Errno>, peer: SocketAddr) -> Stream {
         Stream {
             socket: socket.map(RefCell::new),
             peer,
@@ -158,12 +189,15 @@ impl Stream {
     }
 
     pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
-        let socket = TcpStream::connect(address).await.map_err(os_error)?;
-        socket.set_nodelay(true).map_err(os_error)?;
+        let socket: Socket = match &Core::current().driver {
+            ByIo::Uring(_) => ByIo::Uring(uring::net::Stream::connect(address).await?),
+            ByIo::Epoll(driver) => ByIo::Epoll(epoll::net::Socket::connect(driver, address).await?),
+        };
+        sockopt::set_tcp_nodelay(socket.descriptor(), true)?;
         Ok(Stream::new(Ok(socket), address))
     }
 
-    fn socket(&self) -> Result<std::cell::RefMut<'_, TcpStream>, Errno> {
+    fn socket(&self) -> Result<RefMut<'_, Socket>, Errno> {
         self.socket
             .as_ref()
             .map(RefCell::borrow_mut)
@@ -175,11 +209,10 @@ impl Stream {
         cx: &mut Context<'_>,
         into: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        self.reading
-            .poll(cx, |cx| Pin::new(&mut *self.socket()?).poll_read(cx, into))
+        let read = |cx: &mut Context<'_>| by_io!(&mut *self.socket()?, socket => socket.poll_read(cx, into));
+        self.reading.poll(cx, read)
     }
 
-    /// glommio's vectored write sends only the first slice, so it is used just to wait for room.
     pub(crate) fn poll_write(
         &self,
         cx: &mut Context<'_>,
@@ -187,18 +220,13 @@ impl Stream {
     ) -> Poll<io::Result<usize>> {
         let slices = &slices[slices.iter().take_while(|slice| slice.is_empty()).count()..];
         let slices = &slices[..slices.len().min(SLICES_MAX)];
-        let mut socket = self.socket()?;
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        match net::sendmsg(descriptor(&*socket), slices, &mut Default::default(), flags) {
-            Err(Errno::AGAIN) => Pin::new(&mut *socket).poll_write(cx, &slices[0]),
-            sent => Poll::Ready(Ok(sent?)),
-        }
+        by_io!(&mut *self.socket()?, socket => socket.poll_write(cx, slices))
     }
 
     pub(crate) fn expect_loss(&self) {
         static WARNED: Once = Once::new();
         let Ok(socket) = self.socket() else { return };
-        if let Err(error) = sockopt::set_tcp_congestion(descriptor(&*socket), "bbr") {
+        if let Err(error) = sockopt::set_tcp_congestion(socket.descriptor(), "bbr") {
             WARNED.call_once(|| {
                 tracing::info!(
                     "TCP between clusters cannot use BBR, and will be slow if packets are lost: \
@@ -211,14 +239,13 @@ impl Stream {
     pub(crate) fn shutdown(&self) {
         if let Ok(socket) = self.socket() {
             // It fails only if the connection has ended already.
-            let _ = net::shutdown(descriptor(&*socket), Shutdown::Both);
+            let _ = net::shutdown(socket.descriptor(), Shutdown::Both);
         }
     }
 
     pub(crate) fn into_portable(self) -> PortableStream {
-        let duplicate = |socket: std::cell::RefMut<'_, TcpStream>| {
-            rustix::io::fcntl_dupfd_cloexec(descriptor(&*socket), 0)
-        };
+        let duplicate =
+            |socket: RefMut<'_, Socket>| rustix::io::fcntl_dupfd_cloexec(socket.descriptor(), 0);
         PortableStream {
             socket: self.socket().and_then(duplicate),
             peer: self.peer,
@@ -233,8 +260,17 @@ pub(crate) struct PortableStream {
 
 impl PortableStream {
     pub(crate) fn bind(self) -> Stream {
-        Stream::new(self.socket.map(adopt), self.peer)
+        Stream::new(self.socket.map(Socket::adopt), self.peer)
     }
+}
+
+pub(crate) fn pair() -> io::Result<[PortableStream; 2]> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    Ok([one, other].map(|socket| PortableStream {
+        socket: Ok(socket),
+        peer: (Ipv4Addr::LOCALHOST, 0).into(),
+    }))
 }
 
 /// On a thread of its own, since a slow name server must not hold up the shard's file work.

@@ -1,26 +1,19 @@
-//! Runs all the tasks of a shard inside one glommio task.
-//!
-//! glommio leaks a task that is cancelled, or still pending at exit, and panics once 32,767 wakes
-//! from other threads are queued for one task. Its tasks also cost several cache misses a wake, and
-//! its queues keep the core for a whole millisecond. So it is left only the I/O.
+//! Runs all the tasks of a shard, between its looks at I/O.
 
 mod lanes;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 use futures::task::AtomicWaker;
-use glommio::timer::Timer;
 use slab::Slab;
 
 use self::lanes::Lanes;
-use super::core::{SHORTEST_SLEEP, arm};
 use super::watchdog::Pulse;
 use crate::backend::{BoxedTask, with_core};
 use crate::lane::{COMMON, LaneId};
@@ -58,7 +51,20 @@ pub(crate) enum Queue {
     Finishing,
 }
 
-/// The part of a scheduler that other threads can reach. As a waker, it has glommio run it.
+/// When the scheduler gives the core back, so that I/O is looked at.
+pub(super) trait Breaks {
+    /// Called before each run. Returns whether a break that was asked for has yet to be taken.
+    fn begin(&mut self, comeback: &Waker) -> bool;
+
+    /// Whether the run must end now.
+    fn is_due(&self) -> bool;
+
+    /// Has `comeback` woken so that queued I/O is submitted, and finished I/O noticed, before the
+    /// next run.
+    fn ask(&mut self, comeback: &Waker);
+}
+
+/// The part of a scheduler that other threads can reach. As a waker, it has the executor run it.
 struct Door {
     woken: SegQueue<Arc<TaskWaker>>,
     runner: AtomicWaker,
@@ -131,13 +137,13 @@ pub(crate) struct Scheduler {
     foreground_lanes: RefCell<Lanes>,
     background_lanes: RefCell<Lanes>,
     has_lanes: Cell<bool>,
-    /// What the lanes have run for since glommio last had the core.
+    /// What the lanes have run for since I/O was last looked at.
     in_lanes: Cell<Duration>,
     /// The lane of tasks that are spawned now.
     spawning_into: Cell<LaneId>,
     running_lane: Cell<LaneId>,
     door: Arc<Door>,
-    /// It is running, or glommio has been asked to run it.
+    /// It is running, or the executor has been asked to run it.
     is_awake: Cell<bool>,
     /// While set, a foreground task that is woken goes to the front.
     hands_over: Cell<bool>,
@@ -156,8 +162,6 @@ pub(super) struct Shares {
     credit: i64,
     /// It has earned a whole slice, and goes first until that is spent.
     is_spending: bool,
-    /// Ends once glommio has submitted the I/O that the tasks before it queued.
-    pause: Option<Timer>,
 }
 
 impl Drop for Scheduler {
@@ -325,6 +329,7 @@ impl Scheduler {
     pub(super) fn run(
         &self,
         runner: &Waker,
+        breaks: &mut impl Breaks,
         shares: &mut Shares,
         mut poll: impl FnMut(&mut Entry) -> Poll<()>,
     ) -> bool {
@@ -333,11 +338,10 @@ impl Scheduler {
         pulse.take_due();
         pulse.set_polling(true);
         let comeback = Waker::from(door.clone());
-        let cx = &mut Context::from_waker(&comeback);
-        (shares.pause).take_if(|pause| Pin::new(pause).poll(cx).is_ready());
+        let awaits_break = breaks.begin(&comeback);
 
         // How long the background may run just because the foreground has nothing to do.
-        let mut spare = shares.pause.as_ref().map_or(SLICE, |_| Duration::ZERO);
+        let mut spare = if awaits_break { Duration::ZERO } else { SLICE };
         let (began, mut turns) = (time::now(), 0_u32);
         let is_preempted = loop {
             while let Some(task) = door.woken.pop() {
@@ -353,7 +357,7 @@ impl Scheduler {
                 time::now();
             }
             pulse.count_poll();
-            if glommio::executor().need_preempt() {
+            if breaks.is_due() {
                 break true;
             }
             if self.in_lanes.get() >= SHARED_IO_GAP {
@@ -366,8 +370,8 @@ impl Scheduler {
             self.runs.borrow_mut().record(began.elapsed(), 1);
         }
         let is_cut_short = self.in_lanes.take() >= SHARED_IO_GAP;
-        if shares.pause.is_none() && (is_cut_short || self.has_background()) {
-            shares.pause = Some(arm(cx, SHORTEST_SLEEP));
+        if !awaits_break && (is_cut_short || self.has_background()) {
+            breaks.ask(&comeback);
         }
         pulse.set_polling(false);
         self.is_awake.set(false);

@@ -4,30 +4,19 @@ use std::io;
 use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
-use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
-use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::core::Core;
+use super::core::{Core, Setup};
 use super::scheduler::Queue;
 use super::watchdog::{Pulse, Watchdog};
-use super::{os_error, system};
+use super::{ByIo, Io, by_io, epoll, uring};
 use crate::Stalls;
 use crate::backend::BoxedTask;
 use crate::shards::{ShardId, ShardsConfig};
 use crate::sync::lock;
-
-/// glommio refuses to start below this.
-const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
-
-/// The kernel pins glommio's pool of I/O memory at start, which makes all of it resident. So the
-/// pool covers only the journal's usual writes, and the rest comes from the heap.
-const PINNED_BYTES_MAX: usize = 4 << 20;
 
 /// Enough for a tool with a few 1 MiB writes in flight.
 const BLOCK_ON_IO_BYTES: usize = 4 << 20;
@@ -36,14 +25,17 @@ const BLOCK_ON_IO_BYTES: usize = 4 << 20;
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error(
-        "io_uring is denied here ({0}): in Docker, run with `--security-opt seccomp=unconfined` or a \
-         seccomp profile that allows io_uring_setup, io_uring_enter and io_uring_register; on a host, \
-         run `sysctl kernel.io_uring_disabled=0`"
+        "io_uring is denied here ({0}): run with `--io epoll`, which is slower and as durable; or allow \
+         it, in a container with a seccomp profile that permits io_uring_setup, io_uring_enter and \
+         io_uring_register, and on a host with `sysctl kernel.io_uring_disabled=0`"
     )]
     IoUringDenied(io::Error),
+    #[error("this kernel's io_uring is too old: use Linux 5.8 or later, or run with `--io epoll`")]
+    OldKernel,
     #[error(
         "the locked-memory limit of {limit_kib} KiB is too low for io_uring: raise it with \
-         `ulimit -l unlimited`, `LimitMEMLOCK=infinity` in systemd or `--ulimit memlock=-1` in Docker"
+         `ulimit -l unlimited`, `LimitMEMLOCK=infinity` in systemd or `--ulimit memlock=-1` in Docker, \
+         or run with `--io epoll`"
     )]
     Memlock { limit_kib: u64 },
     #[error("CPU {cpu} is not available to this process: choose from {allowed:?}")]
@@ -64,52 +56,50 @@ pub fn allowed_cpus() -> Vec<usize> {
     }
 }
 
-fn explain(error: io::Error) -> StartError {
-    match (
-        Errno::from_io_error(&error),
-        getrlimit(Resource::Memlock).current,
-    ) {
-        (Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS), _) => StartError::IoUringDenied(error),
-        (Some(Errno::NOMEM), Some(limit)) => StartError::Memlock {
-            limit_kib: limit >> 10,
-        },
-        _ => StartError::System(error),
-    }
-}
+type Executor = ByIo<uring::Executor, epoll::Executor>;
 
-/// glommio answers a denied io_uring with a panic about an old kernel, so ask first.
-fn check_machine() -> Result<(), StartError> {
-    match getrlimit(Resource::Memlock).current {
-        Some(limit) if limit < MEMLOCK_BYTES_MIN => Err(StartError::Memlock {
-            limit_kib: limit >> 10,
-        }),
-        _ => system::probe_io_uring().map_err(explain),
+impl Io {
+    /// Whether this machine lets an executor start.
+    pub fn check(self) -> Result<(), StartError> {
+        match self {
+            Io::Uring => uring::check_machine(),
+            Io::Epoll => Ok(()),
+        }
     }
-}
 
-fn executor(placement: Placement, io_memory_bytes: usize) -> Result<LocalExecutor, StartError> {
-    LocalExecutorBuilder::new(placement)
-        .io_memory(io_memory_bytes.min(PINNED_BYTES_MAX))
-        // This applies only to the root task, whose first turn comes before the watchdog has a
-        // waker to rescue it with. Every other task is in a queue with a short timer of its own.
-        .preempt_timer(Duration::from_secs(3600))
-        .make()
-        .map_err(|error| explain(os_error(error)))
+    /// As [`block_on`], whichever was chosen.
+    pub fn block_on<F: Future>(self, future: F) -> Result<F::Output, StartError> {
+        self.check()?;
+        let setup = Setup {
+            pulse: Arc::default(),
+            on_panic: || (),
+            has_core: false,
+        };
+        let _watchdog = Watchdog::start(vec![setup.pulse.clone()]).map_err(StartError::System)?;
+        let executor = self.executor(None, BLOCK_ON_IO_BYTES)?;
+        let (mut output, future) = (None, Box::pin(future));
+        let main = async { output = Some(future.await) };
+        if let Err(panic) = by_io!(executor, executor => executor.run(setup, main)) {
+            resume_unwind(panic);
+        }
+        Ok(output.expect("only a panic ends an executor before its main task"))
+    }
+
+    /// For this thread, which it pins to `cpu`.
+    fn executor(self, cpu: Option<usize>, io_memory_bytes: usize) -> Result<Executor, StartError> {
+        Ok(match self {
+            Io::Uring => ByIo::Uring(uring::Executor::new(cpu, io_memory_bytes)?),
+            Io::Epoll => {
+                ByIo::Epoll(epoll::Executor::new(cpu, io_memory_bytes).map_err(StartError::System)?)
+            }
+        })
+    }
 }
 
 /// Runs a future on a new, unpinned executor on this thread, for tools and tests. Tasks still
 /// pending when it finishes are dropped. A panic in any task comes out of this call.
 pub fn block_on<F: Future>(future: F) -> Result<F::Output, StartError> {
-    check_machine()?;
-    let pulse = Arc::new(Pulse::default());
-    let _watchdog = Watchdog::start(vec![pulse.clone()]).map_err(StartError::System)?;
-    let executor = executor(Placement::Unbound, BLOCK_ON_IO_BYTES)?;
-    let mut output = None;
-    let main = async { output = Some(future.await) };
-    if let Err(panic) = executor.run(Core::run(pulse, || (), false, main)) {
-        resume_unwind(panic);
-    }
-    Ok(output.expect("only a panic ends an executor before its main task"))
+    Io::chosen().block_on(future)
 }
 
 type Job = Box<dyn FnOnce() -> BoxedTask + Send>;
@@ -122,7 +112,11 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
-    pub(crate) fn start(config: &ShardsConfig, may_spin: bool) -> Result<Threads, StartError> {
+    pub(crate) fn start(
+        io: Io,
+        config: &ShardsConfig,
+        may_spin: bool,
+    ) -> Result<Threads, StartError> {
         let allowed = allowed_cpus();
         if !(1..=256).contains(&config.cpus.len()) {
             return Err(StartError::Count(config.cpus.len()));
@@ -130,7 +124,7 @@ impl Threads {
         if let Some(&cpu) = config.cpus.iter().find(|cpu| !allowed.contains(cpu)) {
             return Err(StartError::Cpu { cpu, allowed });
         }
-        check_machine()?;
+        io.check()?;
 
         let pulses: Vec<Arc<Pulse>> = config.cpus.iter().map(|_| Arc::default()).collect();
         let watchdog = Watchdog::start(pulses.clone()).map_err(StartError::System)?;
@@ -143,31 +137,28 @@ impl Threads {
         for (&cpu, pulse) in config.cpus.iter().zip(pulses) {
             let alone = config.cpus.iter().filter(|other| **other == cpu).count() == 1;
             let io_memory_bytes = config.io_memory_bytes;
-            threads.add(pulse, alone && may_spin, move || {
-                executor(Placement::Fixed(cpu), io_memory_bytes)
-            })?;
+            let setup = Setup {
+                pulse,
+                // A shard that panicked has left shared state half changed, and its topics dead.
+                on_panic: || std::process::abort(),
+                has_core: alone && may_spin,
+            };
+            threads.add(setup, move || io.executor(Some(cpu), io_memory_bytes))?;
         }
         Ok(threads)
     }
 
     fn add(
         &mut self,
-        pulse: Arc<Pulse>,
-        has_core: bool,
-        make: impl FnOnce() -> Result<LocalExecutor, StartError> + Send + 'static,
+        setup: Setup,
+        make: impl FnOnce() -> Result<Executor, StartError> + Send + 'static,
     ) -> Result<(), StartError> {
         let (jobs, inbox) = unbounded();
         let (report, started) = mpsc::channel();
         let run = move || match make() {
             Ok(executor) => {
                 let _ = report.send(Ok(()));
-                // A shard that panicked has left shared state half changed, and its topics dead.
-                let _ = executor.run(Core::run(
-                    pulse,
-                    || std::process::abort(),
-                    has_core,
-                    serve(inbox),
-                ));
+                let _ = by_io!(executor, executor => executor.run(setup, serve(inbox)));
             }
             Err(error) => drop(report.send(Err(error))),
         };

@@ -1,4 +1,4 @@
-//! UDP sockets on glommio, which is used only to wait until a datagram has come.
+//! UDP sockets, for which the executor only waits until a datagram has come.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,7 +11,8 @@ use futures::future::{Either, select};
 use futures::task::AtomicWaker;
 use rustix::net::sockopt;
 
-use super::system::adopt_udp;
+use super::core::Core;
+use super::{ByIo, by_io, epoll, uring};
 use crate::backend::simulation;
 use crate::mailbox::{self, Receiver, Sender};
 use crate::sync::{Stop, lock};
@@ -100,7 +101,7 @@ impl Drop for UdpSocket {
     }
 }
 
-/// The task that holds glommio's side of a socket, which cannot be shared between threads.
+/// The task that holds the executor's side of a socket, which cannot be shared between threads.
 struct Watcher {
     socket: OwnedFd,
     requests: Receiver<()>,
@@ -110,14 +111,17 @@ struct Watcher {
 
 impl Watcher {
     async fn run(mut self) {
-        let socket = adopt_udp(self.socket);
+        let socket = match &Core::current().driver {
+            ByIo::Uring(_) => ByIo::Uring(uring::net::Datagrams::adopt(self.socket)),
+            ByIo::Epoll(driver) => ByIo::Epoll(epoll::net::Socket::adopt(driver, self.socket)),
+        };
         let mut closed = self.closed.wait();
         while self.requests.recv().await.is_some() {
-            // glommio has no bare wait for readiness, but a peek leaves the datagram in place.
-            match select(&mut closed, pin!(socket.peek_from(&mut [0]))).await {
+            let readable = pin!(async { by_io!(&socket, socket => socket.readable().await) });
+            match select(&mut closed, readable).await {
                 Either::Left(_) => return,
-                Either::Right((Ok(_), _)) => {}
-                // The reader meets the error for itself, unless it was the peek's alone.
+                Either::Right((Ok(()), _)) => {}
+                // The reader meets the error for itself, unless it was the wait's alone.
                 Either::Right((Err(_), _)) => crate::yield_now().await,
             }
             self.reader.wake();

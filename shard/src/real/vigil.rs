@@ -10,10 +10,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use glommio::timer::Timer;
-
-use super::core::SHORTEST_SLEEP;
-use crate::time;
+use crate::time::{self, Instant};
 
 /// Covers a synced write on a fast disk, or a quick client's next request.
 const AWAKE: Duration = Duration::from_micros(200);
@@ -33,6 +30,8 @@ const REST_MAX: Duration = Duration::from_secs(5);
 pub(super) struct Vigil {
     worked: Cell<bool>,
     last_write_was_long: Cell<bool>,
+    awake_until: Cell<Option<Instant>>,
+    rests_until: Cell<Option<Instant>>,
     sleeper: Cell<Option<Waker>>,
 }
 
@@ -49,30 +48,26 @@ impl Vigil {
         self.last_write_was_long.set(bytes > QUICK_WRITE_BYTES_MAX);
     }
 
-    /// A bare glommio task, so that its own turns do not count as work. It ends once `ended` holds
-    /// after some work.
-    pub async fn keep(&self, ended: impl Fn() -> bool) {
-        let (mut until, mut rests_until) = (time::now(), time::now());
-        while !ended() {
-            let now = time::now();
-            if self.worked.take() && now >= rests_until && !self.last_write_was_long.get() {
-                until = now + AWAKE;
-            }
-            if now >= until {
-                self.next_work().await;
-                continue;
-            }
-            std::thread::yield_now();
-            let lost = now.elapsed();
-            if lost >= RIVAL {
-                rests_until = now + REST_MAX.min(lost * REST_FACTOR);
-            }
-            // Only a timer makes glommio look at I/O before its preemption timer fires.
-            Timer::new(SHORTEST_SLEEP).await;
+    /// Takes one turn of staying awake, after which the caller looks at I/O without sleeping.
+    /// False if it is time to sleep.
+    pub fn linger(&self) -> bool {
+        let now = time::now();
+        let is_over = |end: &Cell<Option<Instant>>| end.get().is_none_or(|end| now >= end);
+        if self.worked.take() && is_over(&self.rests_until) && !self.last_write_was_long.get() {
+            self.awake_until.set(Some(now + AWAKE));
         }
+        if is_over(&self.awake_until) {
+            return false;
+        }
+        std::thread::yield_now();
+        let lost = now.elapsed();
+        if lost >= RIVAL {
+            (self.rests_until).set(Some(now + REST_MAX.min(lost * REST_FACTOR)));
+        }
+        true
     }
 
-    async fn next_work(&self) {
+    pub async fn next_work(&self) {
         poll_fn(|cx| {
             if self.worked.get() {
                 return Poll::Ready(());

@@ -30,7 +30,7 @@ const NUDGES_MAX: u32 = 10_000;
 /// What other threads can see of one executor.
 #[derive(Default)]
 pub(super) struct Pulse {
-    /// A glommio waker of this executor, kept for as long as it runs.
+    /// A glommio waker of this executor, kept for as long as it runs. One on epoll needs none.
     pub(super) nudge: Mutex<Option<Waker>>,
     /// It has been woken, and has not run since.
     due: AtomicBool,

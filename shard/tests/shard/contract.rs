@@ -1,4 +1,4 @@
-//! What both back ends must do alike. Each test runs on glommio and then in the simulator.
+//! What all back ends must do alike. Each test runs on io_uring, on epoll and then in the simulator.
 
 use std::cell::Cell;
 use std::io::ErrorKind;
@@ -11,14 +11,14 @@ use geminga_shard::fs::{self, BLOCK_BYTES, DirLock, File, Writes};
 use geminga_shard::net::{self, Listener, Stream};
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, TimedOut, sleep, timeout};
-use geminga_shard::{block_on, sim, spawn, spawn_background, yield_now};
+use geminga_shard::{sim, spawn, spawn_background, yield_now};
 
 use crate::support::*;
 
 const MS: Duration = Duration::from_millis(1);
 
-fn on_both(test: impl AsyncFn(&Path)) {
-    block_on(test(scratch_dir().path())).unwrap();
+fn on_all(test: impl AsyncFn(&Path)) {
+    on_each_io(async || test(scratch_dir().path()).await);
     for seed in sim::seeds(20) {
         sim::run(seed, test(Path::new("/")));
     }
@@ -26,7 +26,7 @@ fn on_both(test: impl AsyncFn(&Path)) {
 
 #[test]
 fn a_dropped_task_runs_on_and_none_starts_before_its_spawner_yields() {
-    on_both(async |_| {
+    on_all(async |_| {
         let done = Rc::new(Cell::new(false));
         let flag = done.clone();
         drop(spawn(async move { flag.set(true) }));
@@ -40,7 +40,7 @@ fn a_dropped_task_runs_on_and_none_starts_before_its_spawner_yields() {
 
 #[test]
 fn timers_never_fire_early_and_an_earlier_one_overtakes() {
-    on_both(async |_| {
+    on_all(async |_| {
         let start = time::now();
         let _far_off = spawn(sleep(Duration::MAX));
         sleep(MS).await;
@@ -55,7 +55,7 @@ fn timers_never_fire_early_and_an_earlier_one_overtakes() {
 
 #[test]
 fn files_hold_what_concurrent_writes_put_there() {
-    on_both(async |dir| {
+    on_all(async |dir| {
         let path = dir.join("file");
         let file = File::create(&path, Writes::Synced).await.unwrap();
         file.allocate(16 * BLOCK_BYTES as u64).await.unwrap();
@@ -86,7 +86,7 @@ fn files_hold_what_concurrent_writes_put_there() {
 
 #[test]
 fn an_open_file_outlives_its_name() {
-    on_both(async |dir| {
+    on_all(async |dir| {
         let dir = dir.join("a/b");
         fs::create_dir_all(&dir).await.unwrap();
         fs::check_direct_io(&dir).await.unwrap();
@@ -112,7 +112,7 @@ fn an_open_file_outlives_its_name() {
 
 #[test]
 fn a_locked_directory_says_what_to_do() {
-    on_both(async |dir| {
+    on_all(async |dir| {
         let _held = DirLock::acquire(dir).unwrap();
         let refusal = DirLock::acquire(dir).err().unwrap().to_string();
         assert!(
@@ -124,7 +124,7 @@ fn a_locked_directory_says_what_to_do() {
 
 #[test]
 fn a_busy_port_is_refused_and_a_closed_one_is_free_at_once() {
-    on_both(async |_| {
+    on_all(async |_| {
         let first = Listener::bind(any_port()).unwrap();
         let address = first.local_addr();
         assert_eq!(
@@ -139,7 +139,7 @@ fn a_busy_port_is_refused_and_a_closed_one_is_free_at_once() {
 
 #[test]
 fn every_slice_arrives_in_order_through_a_socket_that_fills_up() {
-    on_both(async |_| {
+    on_all(async |_| {
         let bytes: Vec<u8> = (0..6_000_000u32).map(|n| (n % 251) as u8).collect();
         let mut parts: Vec<&[u8]> = bytes.chunks(3001).collect();
         parts.insert(0, &[]);
@@ -160,7 +160,7 @@ fn every_slice_arrives_in_order_through_a_socket_that_fills_up() {
 
 #[test]
 fn shutdown_wakes_a_reader_and_a_closed_peer_fails_writes() {
-    on_both(async |_| {
+    on_all(async |_| {
         let (client, server) = connected_pair().await;
         let reading = server.clone();
         let reader = spawn(async move { read_to_end(&reading).await.0 });
@@ -176,7 +176,7 @@ fn shutdown_wakes_a_reader_and_a_closed_peer_fails_writes() {
 
 #[test]
 fn a_portable_stream_keeps_its_unread_bytes() {
-    on_both(async |_| {
+    on_all(async |_| {
         let (client, server) = connected_pair().await;
         write_all(&client, &[b"before, "]).await.unwrap();
         let (peer, portable) = (server.peer_addr(), server.into_portable());
@@ -190,7 +190,7 @@ fn a_portable_stream_keeps_its_unread_bytes() {
 
 #[test]
 fn accept_ends_on_stop_and_loses_nothing_when_dropped() {
-    on_both(async |_| {
+    on_all(async |_| {
         let listener = Listener::bind(any_port()).unwrap();
         let address = listener.local_addr();
         let clients = spawn(async move {
@@ -224,7 +224,7 @@ fn accept_ends_on_stop_and_loses_nothing_when_dropped() {
 
 #[test]
 fn names_resolve() {
-    on_both(async |_| {
+    on_all(async |_| {
         let addresses = net::resolve("localhost:6650").await.unwrap();
         assert!(addresses[0].ip().is_loopback() && addresses[0].port() == 6650);
         assert!(net::resolve("localhost").await.is_err());

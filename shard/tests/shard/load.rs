@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::executor::block_on;
 use geminga_shard::{Durations, ShardId, load, spawn, time, waits};
 
-use crate::support::start_shards;
+use crate::support::{each_io, start_shards};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 
@@ -40,41 +40,45 @@ fn equal_starts_in_a_row_make_one_wait() {
 
 #[test]
 fn a_stall_is_seen_while_it_lasts_and_counts_as_busy_time() {
-    let (shards, id) = (start_shards(1), ShardId(0));
-    let (release, held) = mpsc::channel::<()>();
-    let stalled = shards.spawn_on(id, async move || {
-        held.recv().unwrap();
-        std::thread::sleep(20 * MILLISECOND);
-    });
-    let deadline = time::now() + Duration::from_secs(60);
-    while shards.stalls(id).time < 50 * MILLISECOND {
-        assert!(time::now() < deadline, "{:?}", shards.stalls(id));
-        std::thread::sleep(MILLISECOND);
-    }
-    assert!(shards.stalls(id).count >= 1);
-    release.send(()).unwrap();
-    block_on(stalled);
+    for io in each_io() {
+        let (shards, id) = (start_shards(io, 1), ShardId(0));
+        let (release, held) = mpsc::channel::<()>();
+        let stalled = shards.spawn_on(id, async move || {
+            held.recv().unwrap();
+            std::thread::sleep(20 * MILLISECOND);
+        });
+        let deadline = time::now() + Duration::from_secs(60);
+        while shards.stalls(id).time < 50 * MILLISECOND {
+            assert!(time::now() < deadline, "{:?}", shards.stalls(id));
+            std::thread::sleep(MILLISECOND);
+        }
+        assert!(shards.stalls(id).count >= 1);
+        release.send(()).unwrap();
+        block_on(stalled);
 
-    let load = block_on(shards.spawn_on(id, async || {
-        time::sleep(MILLISECOND).await;
-        (0..5).for_each(|_| drop(spawn(async {})));
-        load()
-    }));
-    assert!(load.runs.quantile(1.0) >= Some(20 * MILLISECOND));
-    assert!(load.foreground_queue >= 5 && load.tasks > 5, "{load:?}");
-    shards.join();
+        let load = block_on(shards.spawn_on(id, async || {
+            time::sleep(MILLISECOND).await;
+            (0..5).for_each(|_| drop(spawn(async {})));
+            load()
+        }));
+        assert!(load.runs.quantile(1.0) >= Some(20 * MILLISECOND));
+        assert!(load.foreground_queue >= 5 && load.tasks > 5, "{load:?}");
+        shards.join();
+    }
 }
 
 #[test]
 fn the_recent_time_stands_still_within_a_turn_and_moves_between_them() {
-    let shards = start_shards(1);
-    let look = async || {
-        let before = time::recent();
-        std::thread::sleep(MILLISECOND);
-        assert_eq!(time::recent(), before);
-        geminga_shard::yield_now().await;
-        time::recent() - before
-    };
-    assert!(block_on(shards.spawn_on(ShardId(0), look)) >= MILLISECOND);
-    shards.join();
+    for io in each_io() {
+        let shards = start_shards(io, 1);
+        let look = async || {
+            let before = time::recent();
+            std::thread::sleep(MILLISECOND);
+            assert_eq!(time::recent(), before);
+            geminga_shard::yield_now().await;
+            time::recent() - before
+        };
+        assert!(block_on(shards.spawn_on(ShardId(0), look)) >= MILLISECOND);
+        shards.join();
+    }
 }

@@ -2,6 +2,8 @@
 
 mod cluster_faults;
 mod contract;
+mod epoll;
+mod executors;
 mod glommio_faults;
 mod load;
 mod primitives;

@@ -15,7 +15,7 @@ use geminga_shard::mailbox::{self, Closed, TrySendError};
 use geminga_shard::sync::{Notify, Stop};
 use geminga_shard::{Budget, BufferPool, ShardId, block_on, spawn, yield_now};
 
-use crate::support::start_shards;
+use crate::support::{each_io, start_shards};
 
 #[derive(Default)]
 struct Wakes(AtomicUsize);
@@ -33,29 +33,31 @@ fn counting_waker() -> (Arc<Wakes>, Waker) {
 
 #[test]
 fn a_small_mailbox_carries_everything_between_shards_and_threads_in_order() {
-    const EACH: u32 = 5000;
-    let shards = start_shards(3);
-    let (sender, mut receiver) = mailbox::channel::<(usize, u32)>(16);
-    let send_all = |who, sender: mailbox::Sender<_>| async move {
-        for n in 0..EACH {
-            sender.send((who, n)).await.unwrap();
+    for io in each_io() {
+        const EACH: u32 = 5000;
+        let shards = start_shards(io, 3);
+        let (sender, mut receiver) = mailbox::channel::<(usize, u32)>(16);
+        let send_all = |who, sender: mailbox::Sender<_>| async move {
+            for n in 0..EACH {
+                sender.send((who, n)).await.unwrap();
+            }
+        };
+        for who in 0..2 {
+            let sender = sender.clone();
+            shards.spawn_on(ShardId(who as u16), move || send_all(who, sender));
         }
-    };
-    for who in 0..2 {
-        let sender = sender.clone();
-        shards.spawn_on(ShardId(who as u16), move || send_all(who, sender));
+        let received = shards.spawn_on(ShardId(2), || async move {
+            let mut next = [0; 3];
+            while let Some((who, n)) = receiver.recv().await {
+                assert_eq!(n, next[who]);
+                next[who] += 1;
+            }
+            next
+        });
+        wait(send_all(2, sender));
+        assert_eq!(wait(received), [EACH; 3]);
+        shards.join();
     }
-    let received = shards.spawn_on(ShardId(2), || async move {
-        let mut next = [0; 3];
-        while let Some((who, n)) = receiver.recv().await {
-            assert_eq!(n, next[who]);
-            next[who] += 1;
-        }
-        next
-    });
-    wait(send_all(2, sender));
-    assert_eq!(wait(received), [EACH; 3]);
-    shards.join();
 }
 
 #[test]
@@ -116,20 +118,22 @@ fn a_budget_serves_waiters_in_order_and_skips_those_that_left() {
 
 #[test]
 fn a_budget_shared_by_shards_is_never_overdrawn_and_loses_no_wake() {
-    let (shards, budget) = (start_shards(3), Budget::new(100));
-    let contend = |shard| {
-        let budget = budget.clone();
-        shards.spawn_on(ShardId(shard), move || async move {
-            for round in 0..2000 {
-                poll_fn(|cx| budget.poll_room(cx)).await;
-                let _charge = budget.acquire(40 + round % 61).await;
-                assert!(budget.used() <= 100);
-            }
-        })
-    };
-    wait(join_all((0..3).map(contend)));
-    assert_eq!(budget.used(), 0);
-    shards.join();
+    for io in each_io() {
+        let (shards, budget) = (start_shards(io, 3), Budget::new(100));
+        let contend = |shard| {
+            let budget = budget.clone();
+            shards.spawn_on(ShardId(shard), move || async move {
+                for round in 0..2000 {
+                    poll_fn(|cx| budget.poll_room(cx)).await;
+                    let _charge = budget.acquire(40 + round % 61).await;
+                    assert!(budget.used() <= 100);
+                }
+            })
+        };
+        wait(join_all((0..3).map(contend)));
+        assert_eq!(budget.used(), 0);
+        shards.join();
+    }
 }
 
 #[test]
