@@ -100,10 +100,6 @@ impl Cluster {
         (self.0.bundles.version(), members.collect())
     }
 
-    pub(crate) fn own(&self) -> &Member {
-        &self.0.own
-    }
-
     /// The brokers that hold a lease.
     pub fn members(&self) -> Vec<Member> {
         self.0.members.snapshot().values().cloned().collect()
