@@ -35,10 +35,10 @@ pub struct Config {
     /// Take a client certificate's common name for its role. Needs `tls.client_ca_file`.
     pub certificates: bool,
     /// Roles that may do [everything](security.md#who-may-do-what), as a list or with commas.
-    #[serde(deserialize_with = "roles")]
+    #[serde(deserialize_with = "list")]
     pub superuser_roles: Vec<String>,
     /// Roles that may read `/metrics`.
-    #[serde(deserialize_with = "roles")]
+    #[serde(deserialize_with = "list")]
     pub metrics_roles: Vec<String>,
     /// The role of a client that shows no credentials. Without it, such a client is refused.
     pub anonymous_role: Option<String>,
@@ -65,15 +65,15 @@ impl Default for Config {
     }
 }
 
-/// A list, or one text with commas.
-fn roles<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+/// Reads a setting that is a list, or one text with commas.
+pub fn list<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     match serde_json::Value::deserialize(from)? {
         serde_json::Value::String(text) if !text.starts_with('[') => {
-            let roles = text.split(',').map(str::trim);
-            Ok(roles.filter(|it| !it.is_empty()).map(Into::into).collect())
+            let names = text.split(',').map(str::trim);
+            Ok(names.filter(|it| !it.is_empty()).map(Into::into).collect())
         }
         list => serde_json::from_value(list).map_err(|_| {
-            serde::de::Error::custom(r#"expected roles, as admin,ops or ["admin", "ops"]"#)
+            serde::de::Error::custom(r#"expected a list, as one,two or ["one", "two"]"#)
         }),
     }
 }

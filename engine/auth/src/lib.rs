@@ -14,7 +14,7 @@ pub mod token;
 
 use std::sync::Arc;
 
-pub use config::Config;
+pub use config::{Config, list};
 pub use proof::Proof;
 pub use refusal::Refusal;
 pub use token::sign_hs256;

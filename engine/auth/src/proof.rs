@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use base64::Engine;
 use base64::alphabet::{Alphabet, STANDARD};
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use geminga_netproto::client::Login;
+use url::form_urlencoded;
 
 use crate::Refusal;
 
@@ -82,6 +84,33 @@ impl Proof {
             ),
             _ => by("other", &[]),
         }
+    }
+
+    /// A browser can add no header to a WebSocket's handshake, so the query may have a `token`.
+    pub fn from_websocket(
+        authorization: Option<&[u8]>,
+        query: Option<&str>,
+        certificate: Option<&[u8]>,
+    ) -> Self {
+        let mut pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
+        match (authorization, pairs.find(|(name, _)| name == "token")) {
+            (None, Some((_, token))) => {
+                let token = token.strip_prefix("Bearer ").unwrap_or(&token);
+                Self::from_connect("token", token.as_bytes(), certificate)
+            }
+            _ => Self::from_http(authorization, certificate),
+        }
+    }
+
+    /// What a node passes on to a broker for its client: the login, and the certificate.
+    pub fn into_login(self) -> (Option<Login>, Option<Vec<u8>>) {
+        let login = match &self.shown {
+            Shown::Token(token) => Some(Login::token(String::from_utf8_lossy(token).into())),
+            Shown::Basic(pair) => (String::from_utf8_lossy(pair).split_once(':'))
+                .map(|(user, password)| Login::basic(user, password)),
+            _ => None,
+        };
+        (login, self.certificate)
     }
 }
 

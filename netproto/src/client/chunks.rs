@@ -101,6 +101,17 @@ impl Assembler {
         Ok(Assembled::Partial)
     }
 
+    /// What the unfinished messages take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Gives up a source's unfinished messages, whose chunks will come again or go elsewhere.
+    pub fn forget(&mut self, source: usize) {
+        self.partials.retain(|key, _| key.0 != source);
+        self.bytes = self.partials.values().map(|it| it.bytes).sum();
+    }
+
     fn insert(&mut self, key: Key, partial: Partial) {
         self.bytes += partial.bytes;
         self.partials.insert(key, partial);

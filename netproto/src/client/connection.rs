@@ -45,6 +45,8 @@ pub(super) struct Shared {
     pub queue: RefCell<SendQueue>,
     /// Wakes the driver.
     pub work: Notify,
+    /// The driver has stopped reading, until consumers take what they have.
+    pub is_paused: Cell<bool>,
     pub message_bytes_max: Cell<usize>,
     pub broker_features: Cell<FeatureFlags>,
     pub producers: RefCell<FxHashMap<u64, Rc<Window>>>,
@@ -85,6 +87,7 @@ impl Connection {
             config,
             queue: RefCell::new(SendQueue::new(buffers.clone())),
             work: Notify::default(),
+            is_paused: Cell::new(false),
             message_bytes_max: Cell::new(pulsar::MESSAGE_BYTES_DEFAULT_MAX),
             broker_features: Cell::default(),
             producers: RefCell::default(),
@@ -140,6 +143,18 @@ impl Shared {
     pub fn next_id(&self) -> u64 {
         self.last_id.update(|id| id + 1);
         self.last_id.get()
+    }
+
+    pub fn untaken_bytes(&self) -> usize {
+        let consumers = self.consumers.borrow();
+        consumers.values().map(|inbox| inbox.bytes.get()).sum()
+    }
+
+    /// Call it when `untaken_bytes` has fallen.
+    pub fn resume(&self) {
+        if self.is_paused.take() {
+            self.work.notify_all();
+        }
     }
 
     pub fn check(&self) -> Result<(), ClientError> {
@@ -198,9 +213,9 @@ impl Shared {
             Command::SendReceipt(receipt) => {
                 self.to_producer(receipt.producer_id, |window| window.confirm(&receipt));
             }
-            Command::SendError(error) => self.to_producer(error.producer_id, |window| {
-                window.fail(ClientError::refused(error.error(), &error.message));
-            }),
+            Command::SendError(error) => {
+                self.to_producer(error.producer_id, |window| window.refuse(&error));
+            }
             Command::CloseProducer(close) => self.to_producer(close.producer_id, |window| {
                 window.fail(ClientError::ClosedByBroker);
             }),
@@ -286,6 +301,7 @@ fn request_id(reply: &Command) -> Option<u64> {
         Command::PartitionMetadataResponse(reply) => Some(reply.request_id),
         Command::LookupTopicResponse(reply) => Some(reply.request_id),
         Command::GetLastMessageIdResponse(reply) => Some(reply.request_id),
+        Command::GetTopicsOfNamespaceResponse(reply) => Some(reply.request_id),
         Command::GetSchemaResponse(reply) => Some(reply.request_id),
         Command::GetOrCreateSchemaResponse(reply) => Some(reply.request_id),
         Command::AckResponse(reply) => Some(reply.request_id()),

@@ -57,6 +57,8 @@ pub struct ConsumerOptions {
     pub read_compacted: bool,
     /// Has the subscription's position follow it to the topic's other clusters.
     pub replicate_subscription_state: bool,
+    /// Whether a missing topic is created, where the broker allows that.
+    pub creates_topic: bool,
 }
 
 impl ConsumerOptions {
@@ -73,6 +75,7 @@ impl ConsumerOptions {
             permits: 1000,
             read_compacted: false,
             replicate_subscription_state: false,
+            creates_topic: true,
         }
     }
 
@@ -109,6 +112,7 @@ impl ConsumerOptions {
             durable: Some(self.durable),
             read_compacted: self.read_compacted.then_some(true),
             replicate_subscription_state: self.replicate_subscription_state.then_some(true),
+            force_topic_creation: (!self.creates_topic).then_some(false),
             initial_position: Some(position.into()),
             start_message_id: (!self.durable).then(|| start_id.into()),
             key_shared_meta: (self.kind == SubType::KeyShared).then(|| KeySharedMeta {
@@ -136,6 +140,8 @@ pub struct Consumer {
     permits_used: Cell<u32>,
     /// The rest of the batch that `receive` has begun.
     unpacked: RefCell<VecDeque<Message>>,
+    /// How often it has been rewound.
+    epoch: Cell<u64>,
     closed: Cell<bool>,
 }
 
@@ -155,6 +161,7 @@ impl Consumer {
             permits: options.permits,
             permits_used: Cell::new(0),
             unpacked: RefCell::default(),
+            epoch: Cell::new(0),
             closed: Cell::new(false),
         };
         let subscribe = |request_id| options.command(topic, id, request_id);
@@ -174,17 +181,32 @@ impl Consumer {
 
     /// The next entry. All that came before a failure are returned before it.
     pub fn poll_delivery(&self, cx: &mut Context<'_>) -> Poll<Result<Delivery, ClientError>> {
-        let Some((command, payload)) = self.inbox.entries.borrow_mut().pop_front() else {
-            self.inbox.check()?;
-            self.inbox.changed.register(cx.waker());
-            return Poll::Pending;
-        };
-        let delivery = Delivery::verify(command, payload);
-        if self.permits > 0 {
-            let cost = delivery.as_ref().map(Delivery::unacked_count);
-            self.return_permits(cost.ok().and_then(Result::ok).unwrap_or(1));
+        while let Some((command, payload)) = self.inbox.take() {
+            self.connection.resume();
+            let is_stale = command.consumer_epoch() < self.epoch.get();
+            let delivery = Delivery::verify(command, payload);
+            if self.permits > 0 || is_stale {
+                let cost = delivery.as_ref().map(Delivery::unacked_count);
+                self.return_permits(cost.ok().and_then(Result::ok).unwrap_or(1));
+            }
+            if !is_stale {
+                return Poll::Ready(delivery);
+            }
         }
-        Poll::Ready(delivery)
+        self.inbox.check()?;
+        self.inbox.changed.register(cx.waker());
+        Poll::Pending
+    }
+
+    /// Why it has ended, for a caller that is not taking entries just now.
+    pub fn poll_failure(&self, cx: &mut Context<'_>) -> Poll<ClientError> {
+        self.inbox.changed.register(cx.waker());
+        self.inbox.check().err().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// The size of the entries that have come and not been taken.
+    pub fn untaken_bytes(&self) -> usize {
+        self.inbox.bytes.get()
     }
 
     /// See [`poll_delivery`](Self::poll_delivery). Dropping this future loses nothing.
@@ -289,6 +311,18 @@ impl Consumer {
         })
     }
 
+    /// Exclusive and Failover only: goes back to the first unacknowledged entry. What was already on
+    /// its way is dropped, and its permits are given again.
+    pub fn rewind(&self) -> Result<(), ClientError> {
+        self.epoch.update(|epoch| epoch + 1);
+        self.unpacked.take();
+        self.send(CommandRedeliverUnacknowledgedMessages {
+            consumer_id: self.id,
+            message_ids: Vec::new(),
+            consumer_epoch: Some(self.epoch.get()),
+        })
+    }
+
     /// The topic's last entry, and the one through which this subscription has acknowledged
     /// everything. Either is `None` if the broker names no entry.
     pub async fn last_and_acked_ids(
@@ -334,8 +368,15 @@ impl Consumer {
         self.request_close().success().await
     }
 
+    /// Its entries then no longer hold the connection up.
+    fn leave(&self) {
+        self.connection.consumers.borrow_mut().remove(&self.id);
+        self.connection.resume();
+    }
+
     fn request_close(&self) -> Reply {
         self.closed.set(true);
+        self.leave();
         self.connection.request(|request_id| CommandCloseConsumer {
             consumer_id: self.id,
             request_id,
@@ -405,7 +446,7 @@ impl Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        self.connection.consumers.borrow_mut().remove(&self.id);
+        self.leave();
         if !self.closed.get() {
             self.request_close();
         }

@@ -11,11 +11,15 @@ use geminga_shard::time::{self, Instant, Sleep};
 
 use super::connection::Shared;
 use super::{ClientError, RawConnection};
+use crate::link::LinkError;
 use crate::pulsar::proto::CommandPing;
 use crate::quic::Dialer;
 
 /// Deadlines are checked this often in the shortest time-out, so that no message needs a timer.
 const TICKS_PER_TIMEOUT: u32 = 10;
+
+/// One untaken entry keeps the whole buffer of its read alive.
+const READS_PER_LIMIT: usize = 8;
 
 pub(super) async fn run(shared: Rc<Shared>, quic: Option<Rc<Dialer>>, buffers: BufferPool) {
     let error = match connect(&shared, quic.as_deref(), buffers).await {
@@ -48,9 +52,14 @@ async fn connect(
     };
     let (config, limit) = (&shared.config, shared.config.connect_timeout);
     let attempt = time::timeout(limit, async {
-        let mut raw = match quic {
-            Some(dialer) => RawConnection::open_stream(&route.dial, dialer, buffers).await?,
-            None => RawConnection::dial_with(&route.dial, config.tls.as_ref(), buffers).await?,
+        let mut raw = match (&config.tunnel, quic) {
+            (Some(tunnel), _) => RawConnection::dig(route, tunnel, buffers).await?,
+            (None, Some(dialer)) => {
+                RawConnection::open_stream(&route.dial, dialer, buffers).await?
+            }
+            (None, None) => {
+                RawConnection::dial_with(&route.dial, config.tls.as_ref(), buffers).await?
+            }
         };
         // Only the link to another cluster claims this.
         if config.features.supports_repl_dedup_by_lid_and_eid() {
@@ -121,7 +130,10 @@ impl Driver<'_> {
         }
         self.shared.check()?;
 
-        let filled = self.raw.reader.poll_fill(cx, &self.raw.stream);
+        let filled = match self.shared.config.untaken_bytes_max {
+            None => self.raw.reader.poll_fill(cx, &self.raw.stream),
+            Some(bytes_max) => self.poll_fill_within(cx, bytes_max),
+        };
         let filled = filled.map_err(|error| self.raw.disconnected(error))?;
         self.heard |= filled.is_ready();
         while let Some(frame) = self.raw.buffered_frame()? {
@@ -132,6 +144,29 @@ impl Driver<'_> {
             return Poll::Ready(self.keep_time(time::now()));
         }
         filled.map(Ok)
+    }
+
+    fn poll_fill_within(
+        &mut self,
+        cx: &mut Context<'_>,
+        untaken_bytes_max: usize,
+    ) -> Poll<Result<(), LinkError>> {
+        let (shared, reader) = (self.shared, &mut self.raw.reader);
+        shared.queue.borrow_mut().release_idle();
+        let is_paused = self.writable && shared.untaken_bytes() >= untaken_bytes_max;
+        shared.is_paused.set(is_paused);
+        let filled = if is_paused {
+            // Our pings show that we live, and their answers cannot be seen.
+            self.pinged = false;
+            Poll::Pending
+        } else {
+            reader.keep_reads_within(untaken_bytes_max / READS_PER_LIMIT);
+            reader.poll_fill(cx, &self.raw.stream)
+        };
+        if filled.is_pending() {
+            reader.release_idle();
+        }
+        filled
     }
 
     fn keep_time(&mut self, now: Instant) -> Result<(), ClientError> {

@@ -43,6 +43,9 @@ pub enum ClientError {
     /// Nothing was sent, and the producer goes on.
     #[error("a message of {bytes} bytes is over the broker's limit of {bytes_max}")]
     TooLarge { bytes: usize, bytes_max: usize },
+    /// In the place of one receipt, with the broker's reason. The producer goes on.
+    #[error("the broker rejected the message: {0:?}")]
+    Rejected(String),
     /// The entry is skipped unacknowledged, and the consumer goes on.
     #[error("entry {id} is unreadable: {cause}")]
     BadEntry { id: MessageId, cause: MessageError },

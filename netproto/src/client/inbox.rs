@@ -15,7 +15,9 @@ const OVERRUN_ENTRIES_MAX: usize = 10_000;
 /// The entries that a consumer has not taken yet, shared with its connection.
 #[derive(Default)]
 pub(super) struct Inbox {
-    pub entries: RefCell<VecDeque<(CommandMessage, Bytes)>>,
+    entries: RefCell<VecDeque<(CommandMessage, Bytes)>>,
+    /// Of the payloads in `entries`.
+    pub bytes: Cell<usize>,
     /// The most permits that can be out at once, which bounds `entries`.
     pub granted: Cell<usize>,
     pub active: Cell<Option<bool>>,
@@ -32,9 +34,16 @@ impl Inbox {
                 "it ignores the consumer's permits".into(),
             ));
         } else if self.failure.borrow().is_none() {
+            self.bytes.update(|bytes| bytes + payload.len());
             entries.push_back((command, payload));
             self.changed.notify_all();
         }
+    }
+
+    pub fn take(&self) -> Option<(CommandMessage, Bytes)> {
+        let (command, payload) = self.entries.borrow_mut().pop_front()?;
+        self.bytes.update(|bytes| bytes - payload.len());
+        Some((command, payload))
     }
 
     pub fn set_active(&self, active: bool) {

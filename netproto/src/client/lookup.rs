@@ -1,4 +1,4 @@
-//! Asks where a topic is, and how many partitions it has.
+//! Asks which topics there are, where one is, and how many partitions it has.
 
 use std::time::Duration;
 
@@ -6,10 +6,12 @@ use geminga_shard::time;
 
 use super::{Client, ClientError, ServerError, Transport, address};
 use crate::pulsar::Command;
+use crate::pulsar::proto::command_get_topics_of_namespace::Mode;
 use crate::pulsar::proto::command_lookup_topic_response::LookupType;
 use crate::pulsar::proto::command_partitioned_topic_metadata_response::LookupType as MetadataType;
 use crate::pulsar::proto::{
-    CommandLookupTopic, CommandLookupTopicResponse, CommandPartitionedTopicMetadata,
+    CommandGetTopicsOfNamespace, CommandLookupTopic, CommandLookupTopicResponse,
+    CommandPartitionedTopicMetadata,
 };
 
 /// As in the stock clients.
@@ -86,6 +88,33 @@ impl Client {
                 .map(|index| format!("{topic}-partition-{index}"))
                 .collect(),
         })
+    }
+
+    /// The full names of the plain topics and partitions in `tenant/namespace`, of either domain,
+    /// that match a regular expression. `None` if the broker cannot use it.
+    pub async fn topics_matching(
+        &self,
+        namespace: &str,
+        pattern: &str,
+    ) -> Result<Option<Vec<String>>, ClientError> {
+        let ask = async |service: &str| {
+            let connection = self.connection(Route::direct(service.to_owned()));
+            let reply = connection.request(|request_id| CommandGetTopicsOfNamespace {
+                request_id,
+                namespace: namespace.to_owned(),
+                mode: Some(Mode::All.into()),
+                topics_pattern: Some(pattern.to_owned()),
+                ..Default::default()
+            });
+            match reply.await? {
+                Command::GetTopicsOfNamespaceResponse(reply) => {
+                    Ok(reply.filtered().then_some(reply.topics))
+                }
+                other => Err(ClientError::unexpected(&other)),
+            }
+        };
+        self.until_ready(async || self.through_any_service(&ask).await)
+            .await
     }
 
     /// Finds the topic's owner, following redirects.

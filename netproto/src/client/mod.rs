@@ -39,6 +39,7 @@ mod producer;
 mod raw;
 mod schemas;
 mod transactions;
+mod tunnel;
 mod window;
 
 use std::cell::{Cell, RefCell};
@@ -66,6 +67,7 @@ pub use prepared::Prepared;
 pub use producer::{Producer, ProducerOptions, Receipt};
 pub use raw::RawConnection;
 pub use transactions::TxnId;
+pub use tunnel::{Dig, Tunnel};
 
 use crate::quic::Dialer;
 use crate::tls::Connector;
@@ -87,6 +89,11 @@ pub struct ClientConfig {
     pub tls: Option<Connector>,
     /// What CONNECT claims, besides the renewal of credentials.
     pub features: FeatureFlags,
+    /// Takes the place of dialling.
+    pub tunnel: Option<Tunnel>,
+    /// A connection is not read while its consumers have this much that they have not taken, and
+    /// keeps no buffers while it is idle. Without it, only permits bound the memory.
+    pub untaken_bytes_max: Option<usize>,
 }
 
 impl Default for ClientConfig {
@@ -99,6 +106,8 @@ impl Default for ClientConfig {
             login: None,
             tls: None,
             features: FeatureFlags::default(),
+            tunnel: None,
+            untaken_bytes_max: None,
         }
     }
 }

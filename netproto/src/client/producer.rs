@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use geminga_shard::time;
 
 use super::connection::{Connection, Reply};
-use super::window::{Unconfirmed, Window};
+use super::window::{REJECTED, Unconfirmed, Window};
 use super::{
     AccessMode, ClientError, FeatureFlags, MessageId, Outgoing, Prepared, Schema, TxnId, schemas,
 };
@@ -39,6 +39,9 @@ pub struct ProducerOptions {
     /// Names an entry's transaction in its metadata as well as in its SEND. Java's client does, and
     /// Go's does not.
     pub transaction_in_metadata: bool,
+    /// A message that the topic does not allow gets [`ClientError::Rejected`], and does not end the
+    /// producer.
+    pub survives_rejections: bool,
 }
 
 impl Default for ProducerOptions {
@@ -52,6 +55,7 @@ impl Default for ProducerOptions {
             metadata: Vec::new(),
             encrypted: false,
             transaction_in_metadata: true,
+            survives_rejections: false,
         }
     }
 }
@@ -88,6 +92,7 @@ impl Producer {
         options: &ProducerOptions,
     ) -> Result<Self, ClientError> {
         let (id, window) = (connection.next_id(), Rc::<Window>::default());
+        window.survives_rejections.set(options.survives_rejections);
         connection.producers.borrow_mut().insert(id, window.clone());
         // Made first, so that its drop withdraws a request that was given up.
         let mut producer = Self {
@@ -303,7 +308,12 @@ impl Producer {
     pub fn poll_receipt(&self, cx: &mut Context<'_>) -> Poll<Result<Receipt, ClientError>> {
         let mut sends = self.window.sends.borrow_mut();
         if let Some(receipt) = sends.receipts.pop_front() {
-            return Poll::Ready(Ok(receipt));
+            return Poll::Ready(
+                match sends.rejections.pop_front_if(|_| receipt.id == REJECTED) {
+                    Some(reason) => Err(ClientError::Rejected(reason)),
+                    None => Ok(receipt),
+                },
+            );
         }
         if let Some(failure) = &sends.failure {
             return Poll::Ready(Err(failure.clone()));

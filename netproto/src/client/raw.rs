@@ -7,7 +7,7 @@ use bytes::Bytes;
 use geminga_shard::BufferPool;
 use geminga_shard::net::{self, Stream};
 
-use super::{ClientError, Login, nominal_budget};
+use super::{ClientError, Login, Route, Tunnel, nominal_budget};
 use crate::link::{FrameReader, LinkError, SendQueue};
 use crate::pulsar::proto::{CommandConnect, CommandConnected, FeatureFlags};
 use crate::pulsar::{self, Command, Frame};
@@ -23,6 +23,7 @@ pub struct RawConnection {
     pub(super) stream: Channel,
     pub(super) reader: FrameReader,
     queue: SendQueue,
+    tunnel: Option<Tunnel>,
 }
 
 impl RawConnection {
@@ -77,12 +78,30 @@ impl RawConnection {
         }
     }
 
+    pub(super) async fn dig(
+        route: &Route,
+        tunnel: &Tunnel,
+        buffers: BufferPool,
+    ) -> Result<Self, ClientError> {
+        let address = route.logical.as_ref().unwrap_or(&route.dial);
+        let dug = (tunnel.dig)(route.logical.clone()).await;
+        let channel = dug.map_err(|reason| ClientError::Connect {
+            address: address.clone(),
+            reason,
+        })?;
+        Ok(Self {
+            tunnel: Some(tunnel.clone()),
+            ..Self::assemble(address, channel.bind(&buffers), buffers)
+        })
+    }
+
     fn assemble(address: &str, stream: Channel, buffers: BufferPool) -> Self {
         Self {
             address: address.to_owned(),
             stream,
             reader: FrameReader::new(buffers.clone(), nominal_budget(), FRAME_BYTES_MAX),
             queue: SendQueue::new(buffers),
+            tunnel: None,
         }
     }
 
@@ -112,7 +131,10 @@ impl RawConnection {
     ) -> Result<CommandConnected, ClientError> {
         features.supports_auth_refresh = login.map(|_| true);
         let shown = login.map(Login::auth_data).transpose()?.unwrap_or_default();
+        let tunnel = self.tunnel.take();
         self.send(CommandConnect {
+            client_address: tunnel.as_ref().map(|it| it.client_address.to_string()),
+            client_certificate: tunnel.and_then(|it| it.client_certificate),
             auth_method_name: shown.auth_method_name,
             auth_data: shown.auth_data,
             feature_flags: Some(features).filter(|it| *it != FeatureFlags::default()),

@@ -1,25 +1,31 @@
 //! A producer's outstanding sends, shared with its connection.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use geminga_shard::sync::Notify;
 use geminga_shard::time::Instant;
 
-use super::{ClientError, Receipt};
-use crate::pulsar::proto::CommandSendReceipt;
+use super::{ClientError, MessageId, Receipt, ServerError};
+use crate::pulsar::proto::{CommandSendError, CommandSendReceipt};
+
+/// No entry has this id. A plain receipt is smaller than one that could hold an error.
+pub(super) const REJECTED: MessageId = MessageId::LATEST;
 
 #[derive(Default)]
 pub(super) struct Window {
     pub sends: RefCell<Sends>,
     pub changed: Notify,
+    pub survives_rejections: Cell<bool>,
 }
 
 #[derive(Default)]
 pub(super) struct Sends {
     pub unconfirmed: VecDeque<Unconfirmed>,
     pub receipts: VecDeque<Receipt>,
+    /// The reason for each receipt that has the id [`REJECTED`].
+    pub rejections: VecDeque<String>,
     pub failure: Option<ClientError>,
     /// The oldest unconfirmed send's end and how far the connection had written towards that, with
     /// the tick that first saw both so.
@@ -58,6 +64,24 @@ impl Window {
                     receipt.sequence_id
                 )));
             }
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn refuse(&self, refusal: &CommandSendError) {
+        let mut sends = self.sends.borrow_mut();
+        let sequence_id = refusal.sequence_id;
+        let goes_on = self.survives_rejections.get()
+            && sends.failure.is_none()
+            && refusal.error() == ServerError::NotAllowedError;
+        let is_named = |it: &mut Unconfirmed| goes_on && it.sequence_id == sequence_id;
+        if sends.unconfirmed.pop_front_if(is_named).is_some() {
+            let id = REJECTED;
+            sends.receipts.push_back(Receipt { sequence_id, id });
+            sends.rejections.push_back(refusal.message.clone());
+        } else {
+            let error = ClientError::refused(refusal.error(), &refusal.message);
+            sends.failure.get_or_insert(error);
         }
         self.changed.notify_all();
     }

@@ -64,7 +64,28 @@ fn expand_zstd(compressed: &[u8], body: &mut [u8]) -> Option<usize> {
 /// Compresses a body with LZ4, which is quick and which every client reads, and says so in its
 /// metadata.
 pub fn compress(metadata: &mut MessageMetadata, body: &[u8]) -> Vec<u8> {
-    metadata.set_compression(CompressionType::Lz4);
+    compress_as(CompressionType::Lz4, metadata, body)
+}
+
+/// Likewise in any format. The body is smaller than 2 GiB.
+pub fn compress_as(codec: CompressionType, metadata: &mut MessageMetadata, body: &[u8]) -> Vec<u8> {
+    metadata.set_compression(codec);
     metadata.uncompressed_size = Some(body.len() as u32);
-    lz4_flex::block::compress(body)
+    match codec {
+        CompressionType::None => body.to_vec(),
+        CompressionType::Lz4 => lz4_flex::block::compress(body),
+        CompressionType::Snappy => {
+            let packed = snap::raw::Encoder::new().compress_vec(body);
+            packed.expect("Snappy takes up to 3 GiB")
+        }
+        CompressionType::Zlib => {
+            let mut packed = Vec::new();
+            let mut stream = flate2::bufread::ZlibEncoder::new(body, flate2::Compression::fast());
+            (stream.read_to_end(&mut packed)).expect("reading a slice cannot fail");
+            packed
+        }
+        CompressionType::Zstd => {
+            ruzstd::encoding::compress_to_vec(body, ruzstd::encoding::CompressionLevel::Fastest)
+        }
+    }
 }

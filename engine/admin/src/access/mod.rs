@@ -115,6 +115,20 @@ fn unauthenticated(reason: impl ToString) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, reason)
 }
 
+/// What a request shows to say who it is from.
+pub(crate) fn proof(parts: &Parts) -> Proof {
+    let authorization = (parts.headers.get(header::AUTHORIZATION)).map(HeaderValue::as_bytes);
+    let certificate = (parts.extensions.get::<Secured>()).and_then(|it| it.certificate.as_deref());
+    let proof = match parts.uri.path().starts_with("/ws/") {
+        true => Proof::from_websocket(authorization, parts.uri.query(), certificate),
+        false => Proof::from_http(authorization, certificate),
+    };
+    match parts.extensions.get::<ConnectInfo<SocketAddr>>() {
+        Some(ConnectInfo(client)) => proof.sent_from(client.ip()),
+        None => proof,
+    }
+}
+
 impl Gate {
     async fn admit(&self, who: Who, parts: &mut Parts) -> Result<Caller, ApiError> {
         if !matches!(parts.method, Method::GET | Method::HEAD) {
@@ -134,12 +148,7 @@ impl Gate {
         if secured.is_some_and(|it| it.is_node) {
             return Ok(Caller(None));
         }
-        let authorization = parts.headers.get(header::AUTHORIZATION);
-        let certificate = secured.and_then(|it| it.certificate.as_deref());
-        let mut proof = Proof::from_http(authorization.map(HeaderValue::as_bytes), certificate);
-        if let Some(ConnectInfo(client)) = parts.extensions.get::<ConnectInfo<SocketAddr>>() {
-            proof = proof.sent_from(client.ip());
-        }
+        let proof = proof(parts);
         let principal = authenticator.authenticate(&proof, time::wall_ms()).await;
         let principal = principal.map_err(|refusal| match refusal.is_temporary() {
             true => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal),
