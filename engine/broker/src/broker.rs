@@ -98,7 +98,8 @@ impl BrokerSeed {
             ),
             schemas,
             coordinators: Coordinators::default(),
-            courier: Courier::new(dialer),
+            courier: Courier::new(dialer.clone()),
+            dialer,
             tasks: Tasks::default(),
         });
         let sweeps = [
@@ -136,6 +137,7 @@ pub(crate) struct Broker {
     pub schemas: schema::Registry,
     pub coordinators: Coordinators,
     pub courier: Courier,
+    pub dialer: Option<Dialer>,
     pub tasks: Tasks,
 }
 

@@ -121,6 +121,12 @@ enum Portable {
     Quic(Box<QuicStream>),
 }
 
+impl From<PortableStream> for PortableChannel {
+    fn from(stream: PortableStream) -> Self {
+        Self(Portable::Socket(stream, None))
+    }
+}
+
 impl PortableChannel {
     /// Attaches the connection to the current shard, whose pool this is.
     pub fn bind(self, pool: &BufferPool) -> Channel {
