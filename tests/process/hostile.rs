@@ -9,7 +9,7 @@ use bytes::Bytes;
 use bytesize::MIB;
 use geminga_netproto::client::{ConsumerOptions, Outgoing, ProducerOptions, ServerError, SubType};
 use geminga_netproto::pulsar::proto::{
-    CommandFlow, CommandPing, CommandSend, CommandSubscribe, MessageMetadata,
+    CommandAck, CommandFlow, CommandPing, CommandSend, CommandSubscribe, MessageMetadata,
 };
 use geminga_netproto::pulsar::{Command, FRAME_PADDING_BYTES, message};
 use geminga_shard::time::sleep;
@@ -237,6 +237,52 @@ fn subscription(topic: &str, name: &str, kind: SubType) -> CommandSubscribe {
         sub_type: kind.into(),
         ..CommandSubscribe::default()
     }
+}
+
+#[test]
+fn bad_acks_do_not_fill_the_log() {
+    let data = scratch();
+    let server = Server::start(&mut standalone(&data));
+    let mut socket = Socket::connect(server.address);
+    socket.subscribe(subscription(TOPIC, "careless", SubType::Shared));
+    let cumulative_of_nothing = CommandAck {
+        ack_type: 1,
+        ..CommandAck::default()
+    };
+    let in_no_transaction = CommandAck {
+        txnid_most_bits: Some(0),
+        txnid_least_bits: Some(9),
+        ..CommandAck::default()
+    };
+    let discarding = CommandAck {
+        validation_error: Some(0),
+        ..CommandAck::default()
+    };
+    for ack in [cumulative_of_nothing, in_no_transaction, discarding] {
+        socket.write(&encode(ack).repeat(100));
+    }
+    // Its line comes after all that the acks cause.
+    socket.write(&framed(b"garbage"));
+    let count = |words: &str| {
+        server
+            .process
+            .log()
+            .iter()
+            .filter(|it| it.contains(words))
+            .count()
+    };
+    eventually(|| {
+        (count("disconnected") > 0)
+            .then_some(())
+            .ok_or("no hang-up is logged".into())
+    });
+    assert_eq!(
+        (
+            count("refusing a consumer's acks"),
+            count("discarding messages")
+        ),
+        (1, 1)
+    );
 }
 
 #[test]

@@ -43,6 +43,11 @@ impl Client {
     pub fn is_go(&self) -> bool {
         self.version.starts_with("Pulsar-Go") || self.version.starts_with("Pulsar Go")
     }
+
+    /// Whether it closes its whole connection on REACHED_END_OF_TOPIC. Python is built on the C++ client.
+    pub fn hangs_up_at_the_end(&self) -> bool {
+        self.is_go() || self.version.starts_with("Pulsar-CPP")
+    }
 }
 
 pub(crate) struct Outbox {

@@ -9,7 +9,6 @@ use geminga_netproto::pulsar::proto::{
     CommandError, CommandFlow, CommandGetLastMessageId, CommandRedeliverUnacknowledgedMessages,
     CommandSeek, CommandSubscribe, CommandUnsubscribe, KeySharedMode, ServerError, schema,
 };
-use tracing::warn;
 
 use super::bindings::{Attachment, Opening};
 use super::session::{Id, Session};
@@ -172,26 +171,25 @@ impl Session {
             request: self.outbox.begin_request(id),
             consumer_id,
         });
-        let attached = self.attached(consumer_id);
-        if let Some(id) = TxnId::from_bits(ack.txnid_most_bits, ack.txnid_least_bits)
-            && let Ok((topic, subscription, consumer)) = &attached
-        {
-            return topic.ack_in_transaction(id, subscription, consumer, ack, confirmation);
-        }
-        let applied = attached.and_then(|(topic, subscription, consumer)| {
-            (consumer.trail).follow(|| subscription.ack(&topic, &consumer, ack))?;
-            Ok((topic, subscription))
-        });
-        match (confirmation, applied) {
-            (Some(confirmation), Ok((topic, subscription))) => {
-                subscription.confirm_when_durable(&topic, confirmation)
-            }
-            (Some(confirmation), Err(error)) => confirmation.conclude(Err(error)),
+        let (topic, subscription, consumer) = match self.attached(consumer_id) {
+            Ok(attached) => attached,
             // Acks still on their way when a consumer is evicted are normal.
-            (None, Ok(_) | Err(BrokerError::NoConsumer(_))) => {}
-            (None, Err(error)) => {
-                warn!(client = %self.outbox.client.address, "refused an ack: {error}")
+            Err(error) => {
+                if let Some(confirmation) = confirmation {
+                    confirmation.conclude(Err(error));
+                }
+                return;
             }
+        };
+        if let Some(id) = TxnId::from_bits(ack.txnid_most_bits, ack.txnid_least_bits) {
+            return topic.ack_in_transaction(id, &subscription, &consumer, ack, confirmation);
+        }
+        let applied = (consumer.trail).follow(|| subscription.ack(&topic, &consumer, ack));
+        match (confirmation, applied) {
+            (Some(confirmation), Ok(())) => subscription.confirm_when_durable(&topic, confirmation),
+            (Some(confirmation), Err(error)) => confirmation.conclude(Err(error)),
+            (None, Ok(())) => {}
+            (None, Err(error)) => consumer.note_refused_ack(&error),
         }
     }
 

@@ -91,9 +91,9 @@ impl Subscription {
             // Each message counted as acked when it was sent.
             return Ok(());
         }
-        if ack.validation_error.is_some() {
+        if ack.validation_error.is_some() && !consumer.has_discarded.replace(true) {
             let reason = ack.validation_error().as_str_name();
-            warn!(topic = %topic.name, subscription = %self.name, reason, "a consumer discarded a message");
+            warn!(topic = %topic.name, subscription = %self.name, reason, "a consumer is discarding messages");
         }
         let mut state = self.state.borrow_mut();
         let mut shared = match &mut state.delivery {

@@ -7,19 +7,17 @@ use geminga_log::{Entry, Offset, Position};
 use geminga_netproto::pulsar::message::Summary;
 use geminga_netproto::pulsar::proto::{CommandMessage, CommandReachedEndOfTopic};
 use geminga_shard::{Trail, time, touch};
+use tracing::warn;
 
 use super::activity::Activity;
 use super::pending::Members;
 use super::{Subscription, routing};
+use crate::BrokerError;
 use crate::dispatch::{ConsumerKey, HashRanges, KeyAssignment, Recipient};
 use crate::line::Waiter;
 use crate::outbox::Outbox;
 use crate::stats::Origin;
 use crate::topic::{Topic, message_id};
-
-/// Clients that close their whole connection on REACHED_END_OF_TOPIC, by the start of their version.
-/// Python is built on the second.
-const DEAF_TO_END: [&str; 3] = ["Pulsar-Go", "Pulsar Go", "Pulsar-CPP"];
 
 /// A subscription's type, with all that its consumers must agree on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,6 +78,10 @@ pub(crate) struct Consumer {
     /// Of an ACK.
     pub trail: Trail<15>,
     knows_of_end: Cell<bool>,
+    /// Whether the log has told of one of its acks being refused, and of one that discards a message.
+    /// A client could otherwise fill the log as fast as it can send.
+    was_refused: Cell<bool>,
+    pub(super) has_discarded: Cell<bool>,
     /// A seek has closed it and is durable, so that its acks no longer matter.
     pub overtaken: Cell<bool>,
     /// Empty once the consumer is detached.
@@ -108,6 +110,8 @@ impl Consumer {
             activity: Activity::default(),
             trail: Trail::default(),
             knows_of_end: Cell::new(false),
+            was_refused: Cell::new(false),
+            has_discarded: Cell::new(false),
             overtaken: Cell::new(false),
             subscription: RefCell::new(Rc::downgrade(subscription)),
         })
@@ -138,6 +142,14 @@ impl Consumer {
         }
     }
 
+    /// For an ack that asked for no answer.
+    pub fn note_refused_ack(&self, error: &BrokerError) {
+        if !self.was_refused.replace(true) {
+            let client = self.outbox.client.address;
+            warn!(%client, consumer = self.name, "refusing a consumer's acks: {error}");
+        }
+    }
+
     /// Whether the entry's key is in its ranges, if it has any.
     pub(super) fn wants(&self, entry: &Entry) -> bool {
         self.ranges.as_ref().is_none_or(|ranges| {
@@ -148,8 +160,7 @@ impl Consumer {
 
     /// Says, once, that the topic is terminated and all of it is acked.
     pub(super) fn announce_end(&self) {
-        let is_deaf = |name: &&str| self.outbox.client.version.starts_with(name);
-        if !self.knows_of_end.replace(true) && !DEAF_TO_END.iter().any(is_deaf) {
+        if !self.knows_of_end.replace(true) && !self.outbox.client.hangs_up_at_the_end() {
             self.outbox.send(CommandReachedEndOfTopic {
                 consumer_id: self.id,
             });

@@ -8,7 +8,6 @@ use std::task::{Context, Poll, ready};
 
 use geminga_log::Offset;
 use geminga_netproto::pulsar::proto::CommandAck;
-use tracing::warn;
 
 use super::journal::Journal;
 use super::record::Record;
@@ -61,9 +60,7 @@ impl Topic {
                 }));
             }
             (Some(confirmation), written) => confirmation.conclude(written),
-            (None, Err(error)) => {
-                warn!(client = %consumer.outbox.client.address, "refused an ack: {error}")
-            }
+            (None, Err(error)) => consumer.note_refused_ack(&error),
             (None, Ok(())) => {}
         }
     }
