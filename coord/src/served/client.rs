@@ -8,16 +8,17 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, select};
+use geminga_netproto::peer::Broken;
 use geminga_netproto::peer::Dialer;
 use geminga_shard::mailbox::{self, Sender};
 use geminga_shard::random;
 use geminga_shard::sync::Stop;
 
+use super::REQUESTS_MAX;
 use super::driver::{Call, Driver, Inboxes};
 use super::messages::{Request, Response};
 use super::replica::{MemberId, Report, Write, WriteId};
 use super::search::{self, Directory};
-use super::{Broken, REQUESTS_MAX};
 use crate::{
     Answer, Lease, LeaseId, Metadata, MetadataError, Outcome, Store, Txn, Versioned, Watch, watch,
 };

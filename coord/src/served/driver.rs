@@ -12,7 +12,7 @@ use std::time::Duration;
 use flatbuffers::FlatBufferBuilder;
 use futures::FutureExt;
 use futures::channel::oneshot;
-use geminga_netproto::peer::{Connection, Dialer};
+use geminga_netproto::peer::{Broken, Connection, Dialer};
 use geminga_shard::Pacer;
 use geminga_shard::mailbox::{Receiver, Sender};
 use geminga_shard::sync::Stop;
@@ -21,7 +21,7 @@ use geminga_shard::time::{self, Instant, Sleep};
 use super::messages::{Envelope, Request, Response};
 use super::replica::{CHANGE_TIME_MAX, Declined, State};
 use super::search::{Directory, Found, Search};
-use super::{Broken, FILLS_MAX, REQUESTS_MAX, UNSENT_BYTES_MAX, blame};
+use super::{FILLS_MAX, REQUESTS_MAX, UNSENT_BYTES_MAX, blame};
 use crate::metadata::REMOTE_TIME_OUT;
 use crate::{MetadataError, Revision};
 
@@ -299,7 +299,7 @@ impl<'a> Driver<'a> {
                     link.is_report_owed = false;
                 }
             }
-            Response::Report(_) => return Err(Declined::NotLeader.into()),
+            Response::Report(_) => return Err(Broken::other(Declined::NotLeader)),
             Response::Changed { keys, through } => self.pass_on(id, keys, through),
             Response::Ended | Response::Declined(_) if self.watches.contains_key(&id) => {
                 self.watches.remove(&id);

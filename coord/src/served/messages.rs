@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions, WIPOffset};
+use geminga_netproto::peer::Broken;
 
+use super::FRAME_BYTES_MAX;
 use super::messages_generated::{self as wire, Ask, Say, Standing};
 use super::replica::{Declined, GroupId, Member, MemberId, Report, State, Write, WriteId, Written};
-use super::{Broken, FRAME_BYTES_MAX};
 use crate::{Lease, LeaseId, Revision, Txn, Versioned};
 
 #[derive(Debug)]

@@ -41,23 +41,6 @@ const FILLS_MAX: usize = 32;
 
 const WATCHES_MAX: usize = 256;
 
-/// Why a connection cannot go on.
-#[derive(Debug, thiserror::Error)]
-enum Broken {
-    #[error(transparent)]
-    Link(#[from] geminga_netproto::link::LinkError),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("a message is damaged: {0}")]
-    Damaged(#[from] flatbuffers::InvalidFlatbuffer),
-    #[error("a message is of a kind that does not belong there")]
-    Unexpected,
-    #[error("the other side has fallen silent")]
-    Silent,
-    #[error(transparent)]
-    Declined(#[from] Declined),
-}
-
 fn blame(address: &str, reason: impl std::fmt::Display) -> String {
     format!("the coord node at {address}: {reason}")
 }

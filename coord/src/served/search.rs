@@ -13,7 +13,7 @@ use futures::channel::oneshot;
 use futures::future::{LocalBoxFuture, join_all};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use geminga_netproto::peer::{Connection, Dialer, PeerError, Service};
+use geminga_netproto::peer::{Broken, Connection, Dialer, PeerError, Service};
 use geminga_shard::mailbox::Receiver;
 use geminga_shard::planted;
 use geminga_shard::time::{self, Instant};
@@ -21,7 +21,7 @@ use geminga_shard::time::{self, Instant};
 use super::client::Survey;
 use super::messages::{Request, Response};
 use super::replica::{GroupId, Report, State};
-use super::{Broken, FRAME_BYTES_MAX, blame};
+use super::{FRAME_BYTES_MAX, blame};
 use crate::metadata::{FAILURE_PAUSE, REMOTE_TIME_OUT};
 
 /// Between two questions to one member, until the search has outlasted any election.

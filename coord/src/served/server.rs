@@ -1,7 +1,6 @@
 //! The serving end of one connection.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -11,17 +10,13 @@ use flatbuffers::FlatBufferBuilder;
 use futures::future::{Either, LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use geminga_netproto::link::LinkError;
-use geminga_netproto::peer::Connection;
-use geminga_shard::Pacer;
+use geminga_netproto::peer::{self, Broken, Connection};
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Sleep};
 
 use super::messages::{Envelope, Request, Response};
 use super::replica::{Changes, Declined, Replica, Reply, Write};
-use super::{
-    Broken, FILLS_MAX, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX, WATCHES_MAX,
-};
+use super::{FILLS_MAX, FRAME_BYTES_MAX, PAGE_BYTES, REQUESTS_MAX, UNSENT_BYTES_MAX, WATCHES_MAX};
 use crate::metadata::TTL_SECONDS_MAX;
 use crate::watch::BACKLOG_MAX;
 use crate::{Lease, MetadataError, Revision, TXN_BYTES_MAX};
@@ -45,10 +40,9 @@ pub async fn serve(replica: Rc<dyn Replica>, mut connection: Connection, stop: S
         silence: time::sleep(SILENCE_MAX),
     };
     match select(stop.wait(), pin!(server.run())).await {
+        Either::Left(_) => {}
         // A client that looks for the leader hangs up on the others, whatever is on its way.
-        Either::Left(_)
-        | Either::Right((Broken::Link(LinkError::Closed | LinkError::Io(_)) | Broken::Io(_), _)) => {
-        }
+        Either::Right((error, _)) if error.is_hang_up() => {}
         Either::Right((error, _)) => tracing::info!(%peer, %error, "dropped a metadata client"),
     }
 }
@@ -77,13 +71,7 @@ struct Server<'a> {
 
 impl Server<'_> {
     async fn run(mut self) -> Broken {
-        let mut pacer = Pacer::new();
-        loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_turn(cx)).await {
-                return broken;
-            }
-            pacer.pace().await;
-        }
+        peer::drive(|cx| self.poll_turn(cx)).await
     }
 
     /// Does some of every kind of work. On a busy executor turns are rare, and a kind that waited
@@ -166,7 +154,7 @@ impl Server<'_> {
         self.following.take_if(|(asked, _)| *asked != after);
         let replica = self.replica;
         let (_, next) = (self.following).get_or_insert_with(|| (after, replica.changes(after)));
-        let changes = std::task::ready!(next.poll_unpin(cx))?;
+        let changes = std::task::ready!(next.poll_unpin(cx)).map_err(Broken::other)?;
         self.following = None;
         for id in self.watches.keys().copied().collect::<Vec<_>>() {
             let watch = self.watches.get_mut(&id).expect("it was just listed");

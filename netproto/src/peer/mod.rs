@@ -5,6 +5,7 @@
 //! [`Acceptor`] serve the [`Connection`] on the shard that the service lives on. What the frames
 //! hold from then on is the service's business.
 
+mod broken;
 mod connection;
 mod credentials;
 mod dial;
@@ -25,6 +26,7 @@ use std::time::Duration;
 
 use geminga_shard::{ShardId, Slot, planted};
 
+pub use broken::{Broken, drive};
 pub use connection::{Connection, FRAME_BYTES_MAX};
 pub use credentials::Credentials;
 pub use dial::Dialer;

@@ -5,14 +5,13 @@
 
 use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
-use geminga_netproto::link::LinkError;
-use geminga_netproto::peer::Connection;
+use geminga_netproto::peer::{Broken, Connection};
 use geminga_shard::time;
 use openraft::ServerState;
 use openraft::raft::{AppendError, VoteResponse};
 
 use super::Core;
-use crate::network::{Broken, Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
+use crate::network::{Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
 use crate::types::Vote;
 
 impl Core {
@@ -23,11 +22,7 @@ impl Core {
                 break broken;
             }
         };
-        let is_routine = matches!(
-            broken,
-            Broken::Link(LinkError::Closed | LinkError::Io(_)) | Broken::Io(_) | Broken::Silent
-        );
-        if !is_routine {
+        if !broken.is_hang_up() && !matches!(broken, Broken::Silent) {
             let peer = connection.peer_addr();
             tracing::warn!(%peer, error = %broken, "dropped a connection from a coord node");
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use geminga_coord::served::{Declined, MemberId};
+use geminga_netproto::peer::Broken;
 use geminga_shard::time;
 use openraft::BasicNode;
 use openraft::type_config::alias::StoredMembershipOf;
@@ -13,7 +14,7 @@ use openraft::type_config::alias::StoredMembershipOf;
 use super::steward::{Step, has_caught_up};
 use super::timing::{GLANCE, HEARTBEAT};
 use super::{Core, MEMBERS_MAX};
-use crate::network::{Broken, Link, Standing};
+use crate::network::{Link, Standing};
 use crate::types::Types;
 
 type Members = Arc<StoredMembershipOf<Types>>;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use flatbuffers::FlatBufferBuilder;
 use geminga_coord::served::{GroupId, MemberId};
-use geminga_netproto::peer::{Connection, Dialer, Service};
+use geminga_netproto::peer::{Broken, Connection, Dialer, Service};
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Instant};
 
 use super::receipts::Receipts;
-use super::{Broken, Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
+use super::{Envelope, FRAME_BYTES_MAX, IDLE_MAX, Request, Response, Standing};
 
 /// A node says who it is from memory.
 const WHO_TIME_MAX: Duration = Duration::from_secs(2);
@@ -119,7 +119,7 @@ impl Link {
             since: time::now(),
         });
         match response {
-            Response::Refused(reason) => Err(Broken::Refused(reason)),
+            Response::Refused(reason) => Err(Broken::Other(reason)),
             response => Ok(response),
         }
     }

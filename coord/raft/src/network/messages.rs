@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions, WIPOffset};
 use geminga_coord::served::{GroupId, MemberId};
+use geminga_netproto::peer::Broken;
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest, VoteResponse};
 
+use super::FRAME_BYTES_MAX;
 use super::messages_generated::{self as wire, Ask, Say};
-use super::{Broken, FRAME_BYTES_MAX};
 use crate::storage::{decode_entry, encode_entry};
 use crate::types::{LogId, Types, Vote};
 
@@ -140,7 +141,7 @@ impl Request {
                 let append = AppendEntriesRequest {
                     vote,
                     prev_log_id: log_id,
-                    entries: entries.collect::<Result<_, _>>()?,
+                    entries: entries.collect::<Result<_, _>>().map_err(Broken::other)?,
                     leader_commit: table.committed().map(decode_log_id).transpose()?,
                 };
                 require(is_in_order(&append))?;

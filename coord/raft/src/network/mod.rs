@@ -13,12 +13,7 @@ mod messages_generated;
 mod receipts;
 mod transport;
 
-use std::io;
 use std::time::Duration;
-
-use geminga_coord::RecordError;
-use geminga_netproto::link::LinkError;
-use geminga_netproto::peer::PeerError;
 
 pub(crate) use self::link::{Caller, Link};
 pub(crate) use self::messages::{Envelope, Request, Response, Standing};
@@ -29,33 +24,3 @@ pub(crate) const FRAME_BYTES_MAX: usize = 8 << 20;
 
 /// The serving end closes a connection that has been unused for this long.
 pub(crate) const IDLE_MAX: Duration = Duration::from_secs(120);
-
-/// Why a request got no answer, or a connection cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Broken {
-    #[error(transparent)]
-    Dial(#[from] PeerError),
-    #[error(transparent)]
-    Link(#[from] LinkError),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("a message is damaged: {0}")]
-    Damaged(#[from] flatbuffers::InvalidFlatbuffer),
-    #[error(transparent)]
-    Entry(#[from] RecordError),
-    #[error("a message makes no sense there")]
-    Unexpected,
-    #[error("it does not answer")]
-    Silent,
-    #[error("{0}")]
-    Refused(String),
-}
-
-impl Broken {
-    /// Whether the host is up and says that nothing listens there. Unlike silence, no load
-    /// causes that.
-    pub(crate) fn is_port_closed(&self) -> bool {
-        let refused = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-        matches!(self, Self::Dial(PeerError::Io(error)) if refused(error))
-    }
-}

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::future::{Either, select};
 use geminga_coord::served::MemberId;
+use geminga_netproto::peer::Broken;
 use geminga_shard::time;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -16,7 +17,7 @@ use openraft::raft::{
 };
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 
-use super::{Broken, Caller, Link, Request, Response};
+use super::{Caller, Link, Request, Response};
 use crate::storage::SnapshotData;
 use crate::types::{Snapshot, Types, Vote};
 
@@ -76,7 +77,7 @@ impl Peer {
     async fn send_pieces(&mut self, vote: Vote, mut data: SnapshotData) -> Result<Vote, Broken> {
         loop {
             let piece = data.next_piece().await;
-            let piece = piece.map_err(|error| Broken::Refused(error.to_string()))?;
+            let piece = piece.map_err(Broken::other)?;
             let request = Request::Piece(vote, piece.ok_or(Broken::Unexpected)?);
             match self.call(request, PIECE_TIME_MAX).await? {
                 Response::Done => {}
@@ -98,7 +99,8 @@ impl RaftNetworkV2<Types> for Peer {
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let (vote, before, last) = (append.vote, append.prev_log_id, append.last_log_id());
         let confirmed = self.network.caller.receipts.last(self.member, vote);
-        let response = self.call(Request::Append(append), ANSWER_TIME_MAX).await?;
+        let response = self.call(Request::Append(append), ANSWER_TIME_MAX).await;
+        let response = response.map_err(out_of_reach)?;
         let receipts = &self.network.caller.receipts;
         Ok(match (response, before) {
             (Response::Done, _) => {
@@ -107,7 +109,7 @@ impl RaftNetworkV2<Types> for Peer {
             }
             (Response::Conflict(_), Some(_)) if before <= confirmed => {
                 receipts.deny(self.member);
-                return Err(Broken::Unexpected.into());
+                return Err(out_of_reach(Broken::Unexpected));
             }
             (Response::Conflict(samples), Some(log_id)) => {
                 let hint = Some(ConflictHint::new(samples));
@@ -116,7 +118,7 @@ impl RaftNetworkV2<Types> for Peer {
             (Response::Outvoted(theirs), _) if theirs > vote => {
                 Err(AppendError::HigherVote(theirs))
             }
-            _ => return Err(Broken::Unexpected.into()),
+            _ => return Err(out_of_reach(Broken::Unexpected)),
         })
     }
 
@@ -125,7 +127,9 @@ impl RaftNetworkV2<Types> for Peer {
         bid: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.canvass(Request::PreVote(bid)).await?)
+        self.canvass(Request::PreVote(bid))
+            .await
+            .map_err(out_of_reach)
     }
 
     async fn vote(
@@ -133,7 +137,7 @@ impl RaftNetworkV2<Types> for Peer {
         bid: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.canvass(Request::Vote(bid)).await?)
+        self.canvass(Request::Vote(bid)).await.map_err(out_of_reach)
     }
 
     async fn full_snapshot(
@@ -164,14 +168,12 @@ impl RaftNetworkV2<Types> for Peer {
         offer: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        self.call(Request::HandOver(offer), ANSWER_TIME_MAX).await?;
-        Ok(Ok(()))
+        let answer = self.call(Request::HandOver(offer), ANSWER_TIME_MAX).await;
+        answer.map(|_| Ok(())).map_err(out_of_reach)
     }
 }
 
 /// The only kind after which openraft pauses before it tries again.
-impl From<Broken> for RPCError<Types> {
-    fn from(broken: Broken) -> Self {
-        RPCError::Unreachable(Unreachable::new(&broken))
-    }
+fn out_of_reach(broken: Broken) -> RPCError<Types> {
+    RPCError::Unreachable(Unreachable::new(&broken))
 }

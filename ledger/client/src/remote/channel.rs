@@ -5,7 +5,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -16,12 +15,11 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::{Either, select};
 use geminga_bookie::{AddError, Entry, EntryId, Unknown};
-use geminga_netproto::peer::{Connection, PeerError};
+use geminga_netproto::peer::{self, Broken, Connection, PeerError};
+use geminga_shard::spawn;
 use geminga_shard::sync::{Notify, Stop};
 use geminga_shard::time::{self, Instant, Sleep};
-use geminga_shard::{Pacer, spawn};
 
-use super::Broken;
 use super::messages::{Encoder, Reply, Request};
 
 /// Entries share a frame up to this size. The frame that a read cuts in two is copied.
@@ -214,13 +212,7 @@ impl<'a> Driver<'a> {
     }
 
     async fn run(mut self) -> Broken {
-        let mut pacer = Pacer::new();
-        loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_step(cx)).await {
-                return broken;
-            }
-            pacer.pace().await;
-        }
+        peer::drive(|cx| self.poll_step(cx)).await
     }
 
     /// Writes once and reads once. The clock comes last, so that a process which was paused first

@@ -4,8 +4,8 @@ use bytes::{Buf, Bytes};
 use flatbuffers::FlatBufferBuilder;
 use geminga_bookie::{AddClass, AddError, Answer, Entry, EntryId, LedgerId, Unknown};
 use geminga_netproto::link::SendQueue;
+use geminga_netproto::peer::Broken;
 
-use super::Broken;
 use super::messages_generated::{Class, Kind, Message, MessageArgs};
 use crate::link::ReadRequest;
 
@@ -162,7 +162,7 @@ impl Reply {
             Kind::Found => {
                 let mut run = Vec::new();
                 while !entries.is_empty() {
-                    run.push(Entry::split_from(&mut entries)?);
+                    run.push(Entry::split_from(&mut entries).map_err(Broken::other)?);
                 }
                 Self::Answer(Answer::Found(run))
             }

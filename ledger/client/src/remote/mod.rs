@@ -12,24 +12,3 @@ mod server;
 
 pub(crate) use self::link::Remote;
 pub use self::server::serve_bookie;
-
-/// Why a connection cannot go on.
-#[derive(Debug, thiserror::Error)]
-enum Broken {
-    #[error(transparent)]
-    Dial(#[from] geminga_netproto::peer::PeerError),
-    #[error(transparent)]
-    Link(#[from] geminga_netproto::link::LinkError),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("a message is damaged: {0}")]
-    Damaged(#[from] flatbuffers::InvalidFlatbuffer),
-    #[error(transparent)]
-    Entry(#[from] geminga_bookie::EntryError),
-    #[error("a message is of a kind that does not belong there")]
-    Unexpected,
-    #[error("the other side has fallen silent")]
-    Silent,
-    #[error("the connection is no longer needed")]
-    Idle,
-}

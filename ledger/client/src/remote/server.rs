@@ -5,7 +5,6 @@
 //! answers pile up.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -15,13 +14,11 @@ use futures::future::{Either, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use geminga_bookie::{AddError, AddStream, Bookie, Entry, EntryId, Unknown};
-use geminga_netproto::link::LinkError;
-use geminga_netproto::peer::Connection;
+use geminga_netproto::peer::{self, Broken, Connection};
 use geminga_shard::sync::Stop;
 use geminga_shard::time::{self, Sleep};
-use geminga_shard::{BufferPool, Pacer, Task, spawn, spawn_background};
+use geminga_shard::{BufferPool, Task, spawn, spawn_background};
 
-use super::Broken;
 use super::messages::{Encoder, Reply, Request};
 use crate::link::Link;
 
@@ -49,9 +46,8 @@ pub async fn serve_bookie(bookie: Bookie, connection: Connection, pool: BufferPo
         has_spoken: false,
     };
     match select(stop.wait(), pin!(server.run())).await {
-        Either::Left(_)
-        | Either::Right((Broken::Link(LinkError::Closed | LinkError::Io(_)) | Broken::Io(_), _)) => {
-        }
+        Either::Left(_) => {}
+        Either::Right((error, _)) if error.is_hang_up() => {}
         Either::Right((error, _)) => tracing::info!(%peer, %error, "dropped a peer's connection"),
     }
 }
@@ -88,13 +84,7 @@ struct Server {
 
 impl Server {
     async fn run(mut self) -> Broken {
-        let mut pacer = Pacer::new();
-        loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_step(cx)).await {
-                return broken;
-            }
-            pacer.pace().await;
-        }
+        peer::drive(|cx| self.poll_step(cx)).await
     }
 
     /// Answers what is due, and then takes the frames of one read.
@@ -203,7 +193,7 @@ impl Server {
         };
         let adds = stream.adds.as_ref().ok_or(Broken::Unexpected)?;
         while !entries.is_empty() {
-            let entry = Entry::split_from(&mut entries)?;
+            let entry = Entry::split_from(&mut entries).map_err(Broken::other)?;
             if let Err(error) = adds.add(&entry) {
                 self.end(id, Some(error));
                 break;

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -12,15 +11,15 @@ use flatbuffers::FlatBufferBuilder;
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::{Either, select};
-use geminga_netproto::peer::{Connection, Dialer, Service};
+use geminga_netproto::peer::{self, Broken, Connection, Dialer, Service};
 use geminga_netproto::pulsar::proto::ServerError;
 use geminga_shard::sync::Notify;
 use geminga_shard::time::{self, Instant, Sleep};
-use geminga_shard::{Pacer, ShardId, Slot};
+use geminga_shard::{ShardId, Slot};
 use tracing::warn;
 
 use super::messages::{self, FRAME_BYTES_MAX, REQUESTS_MAX};
-use super::{Answer, Broken, Call};
+use super::{Answer, Call};
 use crate::broker::Broker;
 use crate::{BrokerError, Member};
 
@@ -147,13 +146,7 @@ impl<'a> Driver<'a> {
     }
 
     async fn run(mut self) -> Broken {
-        let mut pacer = Pacer::new();
-        loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_step(cx)).await {
-                return broken;
-            }
-            pacer.pace().await;
-        }
+        peer::drive(|cx| self.poll_step(cx)).await
     }
 
     /// The clock comes last, so that a process which was paused first reads what arrived meanwhile.

@@ -1,10 +1,11 @@
 //! The encoding of calls and their answers.
 
 use flatbuffers::FlatBufferBuilder;
+use geminga_netproto::peer::Broken;
 use geminga_netproto::pulsar::proto::ServerError;
 
 use super::messages_generated::{self as wire, Ask, Say};
-use super::{Answer, Broken, Call, Enlistment, Verdict};
+use super::{Answer, Call, Enlistment, Verdict};
 use crate::transaction::{Outcome, TxnId};
 use crate::{BrokerError, TopicName};
 

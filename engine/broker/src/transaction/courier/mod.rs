@@ -131,22 +131,3 @@ impl BrokerHandle {
 }
 
 const LATE: BrokerError = BrokerError::NotReady("The topic's broker did not answer in time");
-
-/// Why a connection between brokers cannot go on.
-#[derive(Debug, thiserror::Error)]
-enum Broken {
-    #[error(transparent)]
-    Dial(#[from] geminga_netproto::peer::PeerError),
-    #[error(transparent)]
-    Link(#[from] geminga_netproto::link::LinkError),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("a message is damaged: {0}")]
-    Damaged(#[from] flatbuffers::InvalidFlatbuffer),
-    #[error("a message makes no sense there")]
-    Unexpected,
-    #[error("the other side has fallen silent")]
-    Silent,
-    #[error("the connection is no longer needed")]
-    Idle,
-}

@@ -1,6 +1,5 @@
 //! The serving end of one connection from another broker.
 
-use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,14 +8,12 @@ use flatbuffers::FlatBufferBuilder;
 use futures::future::{Either, LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use geminga_netproto::link::LinkError;
-use geminga_netproto::peer::Connection;
-use geminga_shard::Pacer;
+use geminga_netproto::peer::{self, Broken, Connection};
 use geminga_shard::time::{self, Sleep};
 use tracing::info;
 
 use super::messages::{self, FRAME_BYTES_MAX, REQUESTS_MAX};
-use super::{Answer, Broken, Call, LATE, receive};
+use super::{Answer, Call, LATE, receive};
 use crate::{BrokerError, BrokerHandle};
 
 /// A call that takes longer is refused for now, and goes on. So calls to a topic that is stuck do not
@@ -41,7 +38,8 @@ impl BrokerHandle {
             silence: time::sleep(SILENCE_MAX),
         };
         match select(stopped, pin!(server.run())).await {
-            Either::Left(_) | Either::Right((Broken::Link(LinkError::Closed), _)) => {}
+            Either::Left(_) => {}
+            Either::Right((error, _)) if error.is_hang_up() => {}
             Either::Right((error, _)) => {
                 info!(%peer, %error, "dropped another broker's connection")
             }
@@ -59,13 +57,7 @@ struct Server {
 
 impl Server {
     async fn run(mut self) -> Broken {
-        let mut pacer = Pacer::new();
-        loop {
-            if let Err(broken) = poll_fn(|cx| self.poll_step(cx)).await {
-                return broken;
-            }
-            pacer.pace().await;
-        }
+        peer::drive(|cx| self.poll_step(cx)).await
     }
 
     /// Answers that are ready together share a write.
