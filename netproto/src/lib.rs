@@ -2,6 +2,7 @@
 //! protocol between nodes.
 
 pub mod client;
+pub mod host;
 pub mod link;
 pub mod peer;
 pub mod pulsar;

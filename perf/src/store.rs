@@ -1,18 +1,10 @@
 //! Reaching a cluster's metadata store, for the tools that go round its brokers.
 
-use std::any::Any;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
-use geminga_coord::etcd::{self, Etcd};
-use geminga_coord::zookeeper::{self, ZooKeeper};
-use geminga_coord::{Metadata, served};
-use geminga_netproto::peer::{Credentials, Dialer, Identity, Quic, Transport};
-use geminga_shard::sync::Stop;
-use geminga_shard::{Budget, BufferPool, spawn};
-
-/// For the connections to the `coord` role, which pace themselves.
-const BUFFER_BYTES: usize = 64 << 20;
+use anyhow::{Result, ensure};
+use geminga_coord::{MetadataUrl, Opened, etcd, zookeeper};
+use geminga_netproto::peer::{Credentials, Identity, Quic, Transport};
 
 const PEERS: &str = "For a cluster with certificates between its nodes";
 const ETCD: &str = "For an etcd with TLS or users";
@@ -30,7 +22,7 @@ pub struct Args {
     /// The cluster's metadata store: coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or
     /// zk://HOST:PORT[,...][/PATH]
     #[arg(long, value_name = "URL")]
-    metadata: String,
+    pub metadata: MetadataUrl,
     /// The cluster's name
     #[arg(long, value_name = "NAME", default_value = "standalone")]
     cluster_name: String,
@@ -72,53 +64,19 @@ pub struct Args {
     zookeeper_password_file: Option<PathBuf>,
 }
 
-/// A connection, which lasts until this is dropped.
-pub struct Store {
-    pub metadata: Metadata,
-    _client: Box<dyn Any + Send>,
-}
-
 impl Args {
     /// The calling shard goes on to drive the connection.
-    pub fn connect(&self) -> Result<Store> {
+    pub fn connect(&self) -> Result<Opened> {
+        let (url, etcd, zookeeper) = (&self.metadata, self.etcd(), self.zookeeper());
         ensure!(
-            !self.etcd().is_set() || self.url().starts_with("etcd://"),
+            !etcd.is_set() || matches!(url, MetadataUrl::Etcd(_)),
             "the --etcd flags need --metadata etcd://..."
         );
         ensure!(
-            !self.zookeeper().is_set() || self.url().starts_with("zk://"),
+            !zookeeper.is_set() || matches!(url, MetadataUrl::ZooKeeper(..)),
             "the --zookeeper flags need --metadata zk://..."
         );
-        let (metadata, _client): (_, Box<dyn Any + Send>) = match self.url().split_once("://") {
-            Some(("coord", addresses)) if addresses.contains(':') => {
-                let pool = BufferPool::new(Budget::new(BUFFER_BYTES));
-                let dialer = Dialer::new(self.identity(), self.transport()?, pool);
-                let addresses = addresses.split(',').map(|it| it.trim().to_owned());
-                let (client, driver) = served::connect(dialer, addresses.collect(), Stop::new());
-                spawn(driver);
-                (client.metadata(), Box::new(()))
-            }
-            Some(("etcd", members)) => {
-                let members: Vec<_> = members.split(',').map(str::trim).collect();
-                let etcd = Etcd::start(&members, &self.etcd())?;
-                (etcd.metadata(), Box::new(etcd))
-            }
-            Some(("zk", rest)) => {
-                let (servers, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-                let servers: Vec<_> = servers.split(',').map(str::trim).collect();
-                let client = ZooKeeper::start(&servers, path, &self.zookeeper())?;
-                (client.metadata(), Box::new(client))
-            }
-            _ => bail!(
-                "--metadata must be coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or \
-                 zk://HOST:PORT[,...][/PATH]"
-            ),
-        };
-        Ok(Store { metadata, _client })
-    }
-
-    pub fn url(&self) -> &str {
-        self.metadata.trim().trim_end_matches('/')
+        url.connect(&self.cluster_name, || self.transport(), &etcd, &zookeeper)
     }
 
     /// That of a stranger, who has yet to learn the cluster's id.

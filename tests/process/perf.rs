@@ -171,10 +171,12 @@ fn perf_metadata_records_all_that_it_counts_and_leaves_only_shared_keys() {
     for (mut command, reason) in [
         (recording("rivals", ""), "File exists"),
         (metadata(&cluster, "--size 7B"), "from 8B to 64KiB"),
-        (perf("metadata --metadata 127.0.0.1:1"), "must be coord://"),
     ] {
         assert_refused(Process::spawn(&mut command), &[reason]);
     }
+    let mut no_url = Process::spawn(&mut perf("metadata --metadata 127.0.0.1:1"));
+    assert_eq!(no_url.wait().code(), Some(2));
+    assert!(no_url.log()[0].contains("expected coord://"));
 }
 
 fn quorum(cluster: &Cluster, words: &str) -> Command {

@@ -1,9 +1,9 @@
 //! etcd 3.6.9 or later as the store, over gRPC.
 //!
 //! The client has a tokio thread to itself, so that no other work can delay a renewal. It talks to
-//! one member at a time and sends each request once, unless its token is refused: a failure goes to the caller, and makes the
-//! next request look for a member again. Every request demands a leader, so a member that is cut
-//! off refuses it, and ends its watches, instead of hanging.
+//! one member at a time and sends each request once, unless its token is refused: a failure goes
+//! to the caller, and makes the next request look for a member again. Every request demands a
+//! leader, so a member that is cut off refuses it, and ends its watches, instead of hanging.
 
 mod access;
 mod calls;

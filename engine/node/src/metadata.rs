@@ -1,24 +1,15 @@
 //! `geminga metadata`: opening whichever store a node's settings name, for a command of its own.
 
-use std::any::Any;
 use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use geminga_cli::{MetadataCommand, StoreUse};
+use geminga_coord::Opened;
 use geminga_coord::embedded::{self, Embedded};
-use geminga_coord::etcd::Etcd;
-use geminga_coord::zookeeper::ZooKeeper;
-use geminga_coord::{Metadata, served};
-use geminga_netproto::peer::{Dialer, Identity};
-use geminga_shard::sync::Stop;
-use geminga_shard::{Budget, BufferPool, spawn};
 
-use crate::config::{Keys, MetadataUrl, StoreFlags};
+use crate::config::{Keys, StoreFlags};
 use crate::server::METADATA_FILE;
-
-/// For a connection to the coord role, which paces itself.
-const BUFFER_BYTES: usize = 8 << 20;
 
 #[derive(clap::Args)]
 #[command(
@@ -41,42 +32,19 @@ pub fn run(args: Args, variables: impl IntoIterator<Item = (OsString, OsString)>
     geminga_shard::block_on(async {
         let (store_use, mut kept) = (args.command.store_use(), None);
         let mut open = || {
-            let (metadata, owner) = match keys.metadata.as_ref().filter(|_| !names_directory) {
-                Some(url) => connect(url, &keys)?,
+            let opened = match keys.metadata.as_ref().filter(|_| !names_directory) {
+                Some(url) => url.connect(
+                    &keys.cluster_name.0,
+                    || keys.transport(),
+                    &keys.etcd,
+                    &keys.zookeeper,
+                )?,
                 None => open_directory(&keys.data_dir, store_use)?,
             };
-            kept = Some(owner);
-            Ok(metadata)
+            Ok(kept.insert(opened).metadata.clone())
         };
         args.command.run(&mut open, args.json).await
     })?
-}
-
-/// A store, and what must live for as long as it is used.
-type Opened = (Metadata, Box<dyn Any>);
-
-fn connect(url: &MetadataUrl, keys: &Keys) -> Result<Opened> {
-    Ok(match url {
-        MetadataUrl::Coord(addresses) => {
-            let identity = Identity {
-                cluster_name: keys.cluster_name.0.clone(),
-                cluster_id: None,
-            };
-            let pool = BufferPool::new(Budget::new(BUFFER_BYTES));
-            let dialer = Dialer::new(identity, keys.transport()?, pool);
-            let (client, driver) = served::connect(dialer, addresses.clone(), Stop::new());
-            spawn(driver);
-            (client.metadata(), Box::new(client))
-        }
-        MetadataUrl::Etcd(members) => {
-            let etcd = Etcd::start(members, &keys.etcd)?;
-            (etcd.metadata(), Box::new(etcd))
-        }
-        MetadataUrl::ZooKeeper(servers, path) => {
-            let client = ZooKeeper::start(servers, path, &keys.zookeeper)?;
-            (client.metadata(), Box::new(client))
-        }
-    })
 }
 
 fn open_directory(data_dir: &Path, store_use: StoreUse) -> Result<Opened> {
@@ -95,8 +63,8 @@ fn open_directory(data_dir: &Path, store_use: StoreUse) -> Result<Opened> {
              name it with --metadata",
             path.display()
         );
-        return Ok((geminga_raft::read_stopped(&path)?, Box::new(())));
+        return Ok(Opened::new(geminga_raft::read_stopped(&path)?, ()));
     }
     let embedded = Embedded::open(&path)?;
-    Ok((embedded.metadata(), Box::new(embedded)))
+    Ok(Opened::new(embedded.metadata(), embedded))
 }

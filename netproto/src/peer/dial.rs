@@ -17,6 +17,7 @@ use super::quic::Connector;
 use super::{
     Connection, Credentials, HANDSHAKE_TIME_MAX, Identity, PeerError, Service, Transport, VERSIONS,
 };
+use crate::host;
 
 /// How many of a name's addresses are tried.
 const ADDRESSES_MAX: usize = 8;
@@ -113,8 +114,7 @@ impl Dialer {
 
     /// `target` is one of the addresses that `address` stands for, or a port beside it.
     async fn connect(&self, target: SocketAddr, address: &str) -> Result<Connection, PeerError> {
-        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-        let (host, pool) = (host.trim_matches(['[', ']']), &self.pool);
+        let (host, pool) = (host::of(address), &self.pool);
         let tcp = async |name| {
             Stream::connect(target)
                 .await

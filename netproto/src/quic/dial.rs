@@ -83,8 +83,7 @@ async fn connect(
     config: ClientConfig,
     address: String,
 ) -> io::Result<Connection> {
-    let host = address.rsplit_once(':').map_or(&*address, |(host, _)| host);
-    let host = host.trim_matches(['[', ']']);
+    let host = crate::host::of(&address);
     let targets = net::resolve(&address).await?;
     if targets.is_empty() {
         return Err(io::Error::other("the host has no address"));

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 use geminga_bookie::Registration;
-use geminga_coord::Metadata;
+use geminga_coord::{Metadata, Opened};
 use geminga_ledger_client::{Config, Ledgers, Quorum, Roster, Status};
 use geminga_netproto::peer::{Dialer, Identity, Transport};
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, ShardId, spawn};
 
-use crate::store::{self, Store};
+use crate::store;
 
 /// For each CPU's sockets, and the entries that it is reading back.
 const BUFFER_BYTES: usize = 256 << 20;
@@ -29,9 +29,9 @@ pub fn pool() -> BufferPool {
 
 impl Cluster {
     /// The calling shard goes on to follow the metadata. Keep the store for as long.
-    pub async fn join(args: &store::Args) -> Result<(Self, Store)> {
+    pub async fn join(args: &store::Args) -> Result<(Self, Opened)> {
         let (transport, forever) = (args.transport()?, Stop::new());
-        let (store, url, mut identity) = (args.connect()?, args.url(), args.identity());
+        let (store, url, mut identity) = (args.connect()?, &args.metadata, args.identity());
         let metadata = store.metadata.clone();
         // Asked first, since asking an empty store for the cluster's id would found a cluster.
         let bookies = metadata.list(Registration::PREFIX, None, 1).await?;

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use documented::DocumentedFields;
-use geminga_coord::zookeeper;
+use geminga_coord::MetadataUrl;
 use geminga_log::Quorum;
 use geminga_netproto::peer::{Credentials, Quic, Transport};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Keys;
-use super::values::Host;
 use crate::{node, wiring};
 
 const PEER_PORT_DEFAULT: u16 = 3181;
@@ -72,66 +71,6 @@ impl From<Roles> for String {
             .filter_map(|(held, name)| held.then_some(name))
             .collect();
         held.join(",")
-    }
-}
-
-/// Each address is a `host:port`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum MetadataUrl {
-    Coord(Vec<String>),
-    Etcd(Vec<String>),
-    /// With the path, which is empty if the URL has none.
-    ZooKeeper(Vec<String>, String),
-}
-
-impl TryFrom<String> for MetadataUrl {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        const FIX: &str = "expected coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or \
-                           zk://HOST:PORT[,...][/PATH]";
-        let (scheme, list) = text
-            .trim()
-            .trim_end_matches('/')
-            .split_once("://")
-            .ok_or(FIX)?;
-        let (list, path) = list.split_at(list.find('/').unwrap_or(list.len()));
-        let address = |text: &str| {
-            let (host, port) = text.trim().rsplit_once(':')?;
-            Some(format!(
-                "{}:{}",
-                Host::try_from(host.to_owned()).ok()?.0,
-                port.parse::<u16>().ok()?
-            ))
-        };
-        let addresses: Vec<_> = list
-            .split(',')
-            .map(address)
-            .collect::<Option<_>>()
-            .ok_or(FIX)?;
-        let is_repeat = |index: usize| addresses[..index].contains(&addresses[index]);
-        match scheme {
-            "zk" => zookeeper::check_path(path).map(|()| Self::ZooKeeper(addresses, path.into())),
-            _ if !path.is_empty() => Err(FIX),
-            // Most likely a slip, which would leave the group smaller than was meant.
-            "coord" if (0..addresses.len()).any(is_repeat) => Err("expected each address once"),
-            "coord" => Ok(Self::Coord(addresses)),
-            "etcd" => Ok(Self::Etcd(addresses)),
-            _ => Err(FIX),
-        }
-    }
-}
-
-impl From<MetadataUrl> for String {
-    fn from(url: MetadataUrl) -> Self {
-        match url {
-            MetadataUrl::Coord(addresses) => format!("coord://{}", addresses.join(",")),
-            MetadataUrl::Etcd(addresses) => format!("etcd://{}", addresses.join(",")),
-            MetadataUrl::ZooKeeper(addresses, path) => {
-                format!("zk://{}{path}", addresses.join(","))
-            }
-        }
     }
 }
 

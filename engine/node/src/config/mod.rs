@@ -19,12 +19,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use documented::DocumentedFields;
+pub(crate) use geminga_coord::MetadataUrl;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub(crate) use self::cluster::Membership;
 pub use self::cluster::Roles;
 use self::cluster::{ClusterKeys, PeerKeys};
-pub(crate) use self::cluster::{Membership, MetadataUrl};
 pub use self::flags::Flags;
 pub(crate) use self::flags::StoreFlags;
 pub use self::reference::reference;

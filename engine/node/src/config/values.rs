@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use geminga_netproto::host;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::Level;
@@ -87,11 +88,8 @@ impl TryFrom<String> for Host {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        match text.trim_matches(['[', ']']).parse() {
-            Ok(IpAddr::V6(address)) => Ok(Self(format!("[{address}]"))),
-            _ if is_name(&text) => Ok(Self(text)),
-            _ => Err("expected a host name or IP address, without a scheme or a port"),
-        }
+        (host::for_url(&text).map(Self))
+            .ok_or("expected a host name or IP address, without a scheme or a port")
     }
 }
 
