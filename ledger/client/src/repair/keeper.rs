@@ -364,3 +364,73 @@ impl OwnCopy<'_> {
 fn bytes_of(run: &[Entry]) -> usize {
     run.iter().map(Entry::stored_bytes).sum()
 }
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use bytesize::ByteSize;
+    use futures::future::join;
+    use geminga_bookie::AddClass;
+    use geminga_bookie::testing::{AdmitAll, start_one};
+    use geminga_coord::Metadata;
+    use geminga_coord::simulated::Simulated;
+    use geminga_shard::{Budget, ShardId, Slot, sim};
+
+    use super::*;
+    use crate::repair::Config;
+    use crate::{Extent, Quorum, Totals};
+
+    /// A closed ledger of two entries, of which only the first exists.
+    async fn ledger_with_a_lost_entry(ledgers: &Ledgers, metadata: &Metadata) -> LedgerId {
+        let ledger = ledgers.allocate(Slot(0), None).await.unwrap();
+        let draft = ledgers.draft(ledger, "log", Quorum::SINGLE).unwrap();
+        let created = metadata.settle(draft.txn()).await.unwrap().unwrap();
+        let mut writer = draft.open(created, AddClass::Data, Totals::default()).await;
+        writer.add(Bytes::from_static(b"kept"), 1, 0).unwrap();
+        let extent = poll_fn(|cx| writer.poll_confirmed(cx)).await.unwrap();
+        let (mut record, revision) = ledgers.fetch(ledger).await.unwrap();
+        record.state = State::Closed(Extent {
+            entries: 2,
+            ..extent
+        });
+        let closed = metadata.settle(record.replacing(ledger, revision)).await;
+        assert!(closed.unwrap().is_some());
+        ledger
+    }
+
+    #[test]
+    fn a_lost_entry_is_complained_of_unless_its_ledger_was_trimmed_meanwhile() {
+        sim::run(1, async {
+            let metadata = Simulated::new().metadata();
+            let bookie = start_one("/data", &metadata, Rc::new(AdmitAll)).await;
+            let ledgers = Ledgers::new(metadata.clone(), bookie.clone(), ShardId(0), 1);
+            // The first entry then takes a second to check.
+            let throttle = Throttle::new(&Config {
+                rate_bytes: ByteSize::kib(16),
+                ..Config::default()
+            });
+            let pool = BufferPool::new(Budget::new(1 << 20));
+            let keeper = Rc::new(Keeper::new(bookie, ledgers.clone(), pool, throttle));
+            let check = |ledger| keeper.clone().work(ledger, Job::Check(Depth::Whole));
+
+            let trimmed = ledger_with_a_lost_entry(&ledgers, &metadata).await;
+            let trim = async {
+                time::sleep(Duration::from_millis(500)).await;
+                let deletion = Txn::new().delete(record::key(trimmed));
+                metadata.settle(deletion).await.unwrap();
+            };
+            assert_eq!(join(check(trimmed), trim).await.0, Outcome::Later);
+            assert_eq!(keeper.complained.get(), None);
+
+            let damaged = ledger_with_a_lost_entry(&ledgers, &metadata).await;
+            assert_eq!(check(damaged).await, Outcome::Doubted);
+            let first = keeper.complained.get();
+            assert!(first.is_some());
+            check(damaged).await;
+            assert_eq!(keeper.complained.get(), first);
+            time::sleep(COMPLAINT_GAP).await;
+            check(damaged).await;
+            assert!(keeper.complained.get() > first);
+        });
+    }
+}
