@@ -193,10 +193,7 @@ impl Session {
         if ours.map(|stored| &stored.value) == wanted.as_ref() {
             return Ok(true);
         }
-        let unchanged = match stored {
-            Some(stored) => Txn::new().if_revision(key, stored.revision),
-            None => Txn::new().if_absent(key),
-        };
+        let unchanged = Txn::new().if_unchanged(key, stored.map(|it| it.revision));
         let txn = match wanted {
             Some(value) => unchanged.put_leased(key, value, lease),
             None => unchanged.delete(key),

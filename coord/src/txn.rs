@@ -37,13 +37,17 @@ impl Txn {
         Self::default()
     }
 
-    pub fn if_absent(mut self, key: impl Into<String>) -> Self {
-        self.conditions.push((key.into(), None));
-        self
+    pub fn if_absent(self, key: impl Into<String>) -> Self {
+        self.if_unchanged(key, None)
     }
 
-    pub fn if_revision(mut self, key: impl Into<String>, revision: Revision) -> Self {
-        self.conditions.push((key.into(), Some(revision)));
+    pub fn if_revision(self, key: impl Into<String>, revision: Revision) -> Self {
+        self.if_unchanged(key, Some(revision))
+    }
+
+    /// The key must be as it was `seen`: at that revision, or absent.
+    pub fn if_unchanged(mut self, key: impl Into<String>, seen: Option<Revision>) -> Self {
+        self.conditions.push((key.into(), seen));
         self
     }
 

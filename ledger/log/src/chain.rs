@@ -9,10 +9,9 @@ use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
 use geminga_bookie::{EntryHeader, EntryId, LedgerId};
 use geminga_coord::{RecordError, Versioned, record};
-use geminga_ledger_client::{Extent, Reader, Totals};
+use geminga_ledger_client::{Extent, Reader, Totals, ledger_in};
 use geminga_shard::touch;
 
-use crate::keep::bytes_between;
 use crate::offload::{Archive, Archived};
 use crate::{FORMAT_VERSION, records_generated as stored};
 
@@ -51,6 +50,11 @@ impl Mark {
         } = self.totals;
         stored::Mark::new(self.offset, messages, bytes, time_ms)
     }
+}
+
+/// Of payload.
+pub(crate) fn bytes_between(start: Mark, end: Mark) -> u64 {
+    end.totals.bytes.saturating_sub(start.totals.bytes)
 }
 
 impl From<&stored::Mark> for Mark {
@@ -124,7 +128,6 @@ impl Chain {
         let mut next = end.offset;
         for (key, row) in rows.iter().rev() {
             let fields = record::open_table::<stored::LinkRecord>(key, &row.value, FORMAT_VERSION)?;
-            let ledger = u64::from_str_radix(key.rsplit('/').next().unwrap_or(key), 16);
             let start = Mark::from(fields.start());
             if start.offset.checked_add(fields.entries()) != Some(next) {
                 return Err(RecordError::damaged(key, "the ledger after it is missing"));
@@ -133,7 +136,7 @@ impl Chain {
             let neighbour = links.front().and_then(|link| link.archive.as_deref());
             let archive = fields.archive().map(|it| Archive::decode(it, neighbour));
             links.push_front(Link {
-                ledger: LedgerId(ledger.map_err(|error| RecordError::damaged(key, error))?),
+                ledger: ledger_in(key)?,
                 start,
                 closed_ms: Some(fields.closed_ms()),
                 reader: None,

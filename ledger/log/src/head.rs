@@ -155,10 +155,7 @@ impl Ownership {
                     Head::decode(&key, &found.value)?,
                 ),
                 None => {
-                    let txn = match deleted {
-                        Some(revision) => Txn::new().if_revision(&marker, revision),
-                        None => Txn::new().if_absent(&marker),
-                    };
+                    let txn = Txn::new().if_unchanged(&marker, deleted);
                     let id = shard.ledgers.allocate_after(slot, deleted).await?.0;
                     let head = Head {
                         id,

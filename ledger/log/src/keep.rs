@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::chain::{Chain, Mark};
+use crate::chain::{Chain, bytes_between};
 use crate::log::Shared;
 use crate::{Config, Log, Offset};
 
@@ -133,8 +133,4 @@ impl Needs {
             _ => 0,
         }
     }
-}
-
-pub(crate) fn bytes_between(start: Mark, end: Mark) -> u64 {
-    end.totals.bytes.saturating_sub(start.totals.bytes)
 }

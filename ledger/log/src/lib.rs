@@ -12,6 +12,7 @@ mod config;
 mod cursor;
 mod deletion;
 mod error;
+mod extent;
 mod head;
 mod isolation;
 mod keep;

@@ -1,5 +1,6 @@
 //! What a log is made of, for people who inspect it.
 
+use crate::chain::bytes_between;
 use crate::{LedgerId, Log};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,7 +37,7 @@ impl Log {
             LedgerReport {
                 ledger: link.ledger,
                 entries: end.offset - link.start.offset,
-                bytes: end.totals.bytes.saturating_sub(link.start.totals.bytes),
+                bytes: bytes_between(link.start, end),
                 closed_ms: link.closed_ms,
                 offloaded: link.archive.is_some(),
                 on_bookies: link.is_on_bookies(),

@@ -5,8 +5,8 @@ use std::time::Duration;
 use geminga_coord::{TXN_OPERATIONS_MAX, Txn};
 use geminga_shard::{planted, time};
 
-use crate::chain::{Chain, link_key};
-use crate::keep::{Needs, bytes_between};
+use crate::chain::{Chain, bytes_between, link_key};
+use crate::keep::Needs;
 use crate::log::{Kind, Shared};
 use crate::{Keep, Log, LogError, Offset, cursor, offload};
 

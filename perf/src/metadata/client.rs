@@ -128,10 +128,7 @@ impl<'a> Client<'a> {
         let left_out = random::below(4) as usize;
         for key in (0..2).filter(|&key| key != left_out) {
             let (name, seen) = (key_of(pair, key), self.seen[pair][key]);
-            txn = match seen {
-                Some(revision) => txn.if_revision(&name, revision),
-                None => txn.if_absent(&name),
-            };
+            txn = txn.if_unchanged(&name, seen);
             let revision = seen.map(|it| it.0);
             conditions.push(Condition { key, revision });
             let value = match random::below(8) {

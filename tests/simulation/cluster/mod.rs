@@ -42,26 +42,8 @@ fn no_fault_within_the_promise_loses_anything_and_the_cluster_heals() {
         .iter()
         .chain(&Fault::DESTRUCTIVE)
         .for_each(|it| fired(it));
-    use {Event::*, Met::*};
-    for event in [
-        EnsembleChanged,
-        NoSpare,
-        MemberRejoined,
-        MemberTimedOut,
-        MemberTooSlow,
-        SpeculativeRead,
-        ReaderFollowed,
-        WroteBack,
-        ReplacedInRecovery,
-        EndedWithoutAll,
-        EndedPastLostCopy,
-        RecoveryOvertaken,
-        Refilled,
-        TookShareOver,
-        DroppedSurplus,
-        ClosedForRepair,
-        LiftedLimbo,
-    ] {
+    use Met::*;
+    for (event, _) in Event::NAMED {
         fired(&event);
     }
     for met in [

@@ -144,10 +144,7 @@ pub(crate) fn decode_entry(sealed: &[u8]) -> Result<Entry, RecordError> {
 fn decode_txn(table: wire::Entry<'_>) -> Txn {
     let mut txn = Txn::new();
     for row in table.conditions().into_iter().flatten() {
-        txn = match row.revision() {
-            Some(revision) => txn.if_revision(row.key(), Revision(revision)),
-            None => txn.if_absent(row.key()),
-        };
+        txn = txn.if_unchanged(row.key(), row.revision().map(Revision));
     }
     for row in table.writes().into_iter().flatten() {
         let (key, Versioned { value, lease, .. }) = decode_row(row);

@@ -37,10 +37,7 @@ impl Tenure {
         seen: Option<Revision>,
         also: Txn,
     ) -> Result<Self, RestoreError> {
-        let unchanged = match seen {
-            Some(revision) => Txn::new().if_revision(RESTORE_KEY, revision),
-            None => Txn::new().if_absent(RESTORE_KEY),
-        };
+        let unchanged = Txn::new().if_unchanged(RESTORE_KEY, seen);
         let txn = unchanged.put(RESTORE_KEY, restore.encode()).and(also);
         let applied = metadata.settle(txn).await?;
         Ok(Self {

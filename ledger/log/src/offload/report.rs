@@ -3,7 +3,7 @@
 use geminga_shard::time;
 
 use super::job::requested;
-use crate::keep::bytes_between;
+use crate::chain::bytes_between;
 use crate::log::Shared;
 use crate::{LedgerId, Log, Offset};
 

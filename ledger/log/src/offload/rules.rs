@@ -9,8 +9,7 @@ use std::time::Duration;
 use geminga_shard::time;
 
 use crate::Offset;
-use crate::chain::{Chain, Link};
-use crate::keep::bytes_between;
+use crate::chain::{Chain, Link, bytes_between};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OffloadRules {

@@ -8,6 +8,7 @@ mod search;
 mod span;
 mod window;
 
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
@@ -75,6 +76,13 @@ impl LogReader {
             None => ready!(self.poll_load(cx))?,
         };
         Poll::Ready(Ok((Offset(self.next), self.peeked.insert(entry))))
+    }
+
+    /// Waits for the next entry as [`poll_peek`](Self::poll_peek) does, and moves past it.
+    pub async fn take_next(&mut self) -> Result<(Offset, Entry), LogError> {
+        let next = poll_fn(|cx| self.poll_peek(cx).map_ok(|(at, it)| (at, it.clone()))).await?;
+        self.advance();
+        Ok(next)
     }
 
     fn poll_load(&mut self, cx: &mut Context<'_>) -> Poll<Result<Entry, LogError>> {

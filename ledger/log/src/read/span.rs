@@ -7,6 +7,7 @@ use futures::FutureExt;
 use geminga_bookie::{Entry, EntryHeader, LedgerId};
 
 use crate::LogError;
+use crate::chain::bytes_between;
 use crate::log::Shared;
 
 /// Has closing the log wait for a `read`, which must then be run to its end.
@@ -39,7 +40,7 @@ impl Span {
         let chain = log.chain.borrow();
         let index = chain.index_of(offset)?;
         let (start, end) = (chain.start_of(index), chain.start_of(index + 1));
-        let bytes = end.totals.bytes.saturating_sub(start.totals.bytes);
+        let bytes = bytes_between(start, end);
         Some(Self {
             ledger: chain.links[index].ledger,
             base: start.offset,
