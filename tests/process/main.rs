@@ -20,6 +20,7 @@ mod perf;
 mod policies;
 mod profiles;
 mod quotas;
+mod samples;
 mod scale;
 mod schemas;
 mod security;

@@ -5,7 +5,7 @@ mod faults;
 mod policies;
 mod proxy;
 mod reading;
-mod site;
+pub mod site;
 mod store;
 
 macro_rules! tests {

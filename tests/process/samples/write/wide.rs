@@ -1,0 +1,72 @@
+//! A bookie with so many extents that they have overflowed its manifest into directory files, which
+//! have been merged.
+
+use std::collections::BTreeMap;
+
+use geminga_netproto::client::{Outgoing, ProducerOptions};
+
+use super::{FOREVER, Story, start};
+use crate::samples::inventory::Inventory;
+use crate::samples::steps::{Step, numbered};
+use crate::support::eventually;
+
+/// A message to each fills a segment, and so makes an extent in each.
+const PARTITIONS: u32 = 96;
+
+/// With the least memory a manifest holds 1,024 rows, and these fill it twice.
+const ROUNDS: usize = 26;
+
+const SERVER: &str = "standalone --data-dir wide --port 0 --http-port 0";
+
+pub fn tale(story: &mut Story) {
+    let small = "--shards 1 --memory 32MiB --set storage.segment_bytes=64KiB \
+                 --set storage.reserve_bytes=32MiB --set storage.move_below_live_percent=0 \
+                 --set storage.reorder_below_run_bytes=0";
+    story.start("wide", &format!("{SERVER} {small}"));
+    story.ask(&format!(
+        "POST namespaces/public/default/retention {FOREVER}"
+    ));
+    story.ask(&format!(
+        "PUT persistent/public/default/wide/partitions {PARTITIONS}"
+    ));
+    story.publish("brief", ["deleted once a directory file lists it"]);
+    story.stage.with_client(async |client| {
+        let mut producers = Vec::new();
+        for partition in 0..PARTITIONS {
+            let topic = format!("wide-partition-{partition}");
+            let producer = client.producer(&topic, ProducerOptions::default());
+            producers.push(producer.await.unwrap());
+        }
+        for round in 0..ROUNDS {
+            for (partition, producer) in (0..).zip(&producers) {
+                let message = Outgoing::new(numbered(partition, round));
+                producer.send(&message).unwrap();
+            }
+            for producer in &producers {
+                producer.receipt().await.unwrap();
+            }
+        }
+    });
+    story.ask("DELETE persistent/public/default/brief");
+    let storage = story.stage.root.join("wide/storage");
+    eventually(|| {
+        let mut found = Inventory::default();
+        found.add_file(&storage.join("manifest"), &BTreeMap::new());
+        let has = |kind| found.kinds.contains(kind);
+        let is_done = has("row 3") && has("row 19");
+        is_done.then_some(()).ok_or(format!("{:?}", found.kinds))
+    });
+    story.stop("wide");
+    // It is large, holds nothing, and is made anew.
+    std::fs::remove_file(storage.join("reserve")).unwrap();
+
+    story.expect_sound("--data-dir wide");
+    story.expect(start("wide", &format!("{SERVER} --shards 2")));
+    story.expect(Step::Numbered {
+        topic: "wide".into(),
+        partitions: PARTITIONS,
+        count: ROUNDS,
+    });
+    story.expect(Step::Stop("wide".into()));
+    story.expect_sound("--data-dir wide");
+}
