@@ -28,6 +28,7 @@ mod server;
 mod subscriptions;
 mod topics;
 mod transactions;
+mod websocket;
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri, header};
@@ -59,6 +60,8 @@ pub struct Services {
     /// Whether this node is one of those.
     pub is_bookie: bool,
     pub metrics: Box<metrics::Sources>,
+    /// Only a broker serves it.
+    pub websocket: Option<geminga_websocket::Service>,
 }
 
 impl Services {
@@ -74,6 +77,7 @@ impl Services {
             broker: Some(broker),
             bookies: None,
             is_bookie: false,
+            websocket: None,
         }
     }
 }
@@ -97,6 +101,8 @@ fn routes(
     let client = coordination.as_ref().map(|it| it.client.clone());
     let own_roster = services.bookies.clone().filter(|_| services.is_bookie);
     let catching_up = CatchingUp::new(coordination.clone(), own_roster.map(|(roster, _)| roster));
+    let sessions = services.broker.clone().zip(services.websocket);
+    let sessions = sessions.map(|(broker, service)| websocket::Sessions { broker, service });
     let api = services.broker.map(|broker| Api { broker, http_port });
     let gate = Gate {
         authenticator,
@@ -113,6 +119,7 @@ fn routes(
             }
             None => bookies::routes_when_standalone().into_router(()),
         })
+        .merge(sessions.map_or_else(Router::new, |it| websocket::routes().into_router(it)))
         .merge(caught_up::routes().into_router(catching_up))
         .merge(metrics::routes().into_router(scrapes))
         .merge(console::node_routes().into_router(node))
@@ -133,6 +140,7 @@ pub fn paths() -> Vec<String> {
         metrics::routes().into_paths(),
         console::node_routes().into_paths(),
         node_routes().into_paths(),
+        websocket::routes().into_paths(),
     ]
     .concat()
 }

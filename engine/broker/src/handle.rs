@@ -206,7 +206,8 @@ impl BrokerHandle {
         topic.slot().shard(self.0.inboxes.len())
     }
 
-    pub(crate) fn connections(&self) -> &Budget {
+    /// Counted in descriptors.
+    pub fn connections(&self) -> &Budget {
         &self.0.connections
     }
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 /// Murmur3 x86 32-bit with seed 0 and the sign bit cleared.
-pub(crate) fn murmur(mut bytes: &[u8]) -> u32 {
+pub fn murmur(mut bytes: &[u8]) -> u32 {
     let hash = murmur3::murmur3_32(&mut bytes, 0).expect("reading a slice cannot fail");
     hash & 0x7fff_ffff
 }

@@ -204,6 +204,11 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
         }
     };
 
+    let websocket = geminga_websocket::Service::new(
+        keys.websocket.clone(),
+        &keys.broker,
+        resources.memory_bytes,
+    );
     let (stop_http, (services, has_services)) = (Stop::new(), oneshot::channel());
     let admin = geminga_admin::serve(
         http,
@@ -231,7 +236,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             Ok(ready) = &mut life.is_ready, if services.is_some() => {
                 let ports = ready.services.broker.as_ref().map(|it| it.identity().ports());
                 let url = |name, port: Option<u16>| port.map(|port| field::display(format!("{name}://{}", SocketAddr::new(keys.bind.0, port))));
-                drop(services.take().map(|it| it.send(ready.services)));
+                drop(services.take().map(|it| it.send(Services { websocket: Some(websocket.clone()), ..ready.services })));
                 if !keys.auth.is_on() && !keys.bind.0.is_loopback() {
                     warn!("listening on {} without authentication: whoever can reach it may do anything", keys.bind.0);
                 }
@@ -254,6 +259,8 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                     bail!("a second signal, {signal}, cut the stop short");
                 }
                 info!(signal, "stopping");
+                // Its sessions need the broker for their last receipts.
+                websocket.stop().await;
                 life.stop.stop();
                 stop_http.stop();
             }

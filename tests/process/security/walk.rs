@@ -65,6 +65,10 @@ const RULES: &[(&str, Roles, &str)] = &[
     ("/admin/v2/{domain}/{tenant}/{namespace}/{topic}/subscription/{subscription}", READERS,
         ". /properties /resetcursor /resetcursor/{number} /skip/{number} /skip_all /expireMessages
         /expireMessages/{number} /position/{number} /replicatedSubscriptionStatus"),
+    // For the handshake. The topic's broker then decides as it does for any client.
+    ("/ws/v2", USERS, "/producer/{domain}/{tenant}/{namespace}/{topic} /reader/{domain}/{tenant}/{namespace}/{topic}
+        /consumer/{domain}/{tenant}/{namespace}/{topic}/{subscription}"),
+    ("/ws/v3/consumer/{subscription}", ANY_ROLE, "."),
     (TXNS, ROOT, "/coordinators /coordinatorStats /coordinatorInternalStats/{coordinator} /slowTransactions/{number}
         /transactionMetadata/{coordinator}/{sequence} /abortTransaction/{coordinator}/{sequence}"),
     (TXNS, USERS, "/transactionBufferStats/{tenant}/{namespace}/{topic}

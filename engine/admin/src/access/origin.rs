@@ -52,7 +52,7 @@ pub(crate) fn check_creating_read(headers: &HeaderMap) -> Result<(), ApiError> {
 
 /// A server that only its own machine can reach is still within reach of any site that points its
 /// name at 127.0.0.1, and the browser then takes it for that site's own.
-pub(super) fn check_name(headers: &HeaderMap, identity: &Identity) -> Result<(), ApiError> {
+pub(crate) fn check_name(headers: &HeaderMap, identity: &Identity) -> Result<(), ApiError> {
     if !headers.contains_key(header::ORIGIN) || !identity.address.ip().is_loopback() {
         return Ok(());
     }

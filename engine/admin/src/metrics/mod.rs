@@ -15,6 +15,7 @@ mod storage;
 mod tenants;
 mod text;
 mod transactions;
+mod websocket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -77,6 +78,7 @@ pub(crate) struct Scrapes {
     roles: String,
     session: Option<Session>,
     coordination: Option<Coordination>,
+    websocket: Option<geminga_websocket::Service>,
 }
 
 impl Scrapes {
@@ -93,6 +95,7 @@ impl Scrapes {
             roles: services.metrics.roles.clone(),
             session: services.metrics.session.clone(),
             coordination,
+            websocket: (services.websocket.clone()).filter(|_| services.broker.is_some()),
         })
     }
 
@@ -119,6 +122,9 @@ impl Scrapes {
         }
         if let Some(vitals) = (self.coordination.as_ref()).and_then(|it| it.member.as_ref()) {
             coord::write(&mut text, cluster, &vitals());
+        }
+        if let Some(service) = &self.websocket {
+            text.singles(websocket::FAMILIES, cluster, &service.figures());
         }
         if let Some(messaging) = &snapshot.messaging {
             tenants::write(&mut text, cluster, &messaging.namespaces).await?;

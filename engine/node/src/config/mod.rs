@@ -147,6 +147,8 @@ pub(crate) struct Keys {
     /// The limits on open [transactions](transactions.md) hold at each of the 16 coordinators,
     /// which clients use in turn.
     pub transactions: geminga_broker::transaction::coordinator::Config,
+    /// Producers, consumers and readers over [WebSocket](websocket.md), on the HTTP ports of each broker.
+    pub websocket: geminga_websocket::Config,
     /// A topic is a chain of ledgers. A closed ledger is deleted once every durable subscription
     /// has acked all of it, unless retention keeps it.
     pub log: geminga_log::Config,
@@ -193,6 +195,7 @@ impl Default for Keys {
             offload: Default::default(),
             broker: Default::default(),
             transactions: Default::default(),
+            websocket: Default::default(),
         }
     }
 }
@@ -234,6 +237,7 @@ impl Keys {
             !self.zookeeper.is_set() || matches!(self.metadata, Some(MetadataUrl::ZooKeeper(..))),
             "the zookeeper settings need --metadata zk://..."
         );
+        (self.websocket.validate()).map_err(|rule| anyhow!("websocket.{rule}"))?;
         self.offload.validate().map_err(anyhow::Error::msg)?;
         self.log.validate().map_err(|rule| anyhow!("log.{rule}"))?;
         (self.transactions.validate()).map_err(|rule| anyhow!("transactions.{rule}"))?;

@@ -298,6 +298,7 @@ impl Node {
             broker: self.broker.clone(),
             bookies: Some((self.roster.clone(), options.ledgers.quorum)),
             is_bookie: options.roles.bookie,
+            websocket: None,
             metrics: Box::new(Sources {
                 cluster_name: options.base.cluster_name.clone(),
                 roles: options.roles.into(),
