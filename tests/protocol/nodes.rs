@@ -38,6 +38,7 @@ pub async fn start_node(cluster: &str, index: usize, store: &Simulated) -> (Proc
         broker: true,
         bookie: index == 0,
         coord: false,
+        proxy: false,
     };
     let (process, broker) = start_with(cluster, &format!("node{index}"), roles, store).await;
     (process, broker.unwrap())

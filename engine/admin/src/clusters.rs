@@ -59,8 +59,7 @@ async fn describe(
     if let Some(fields) = api.broker.cluster(name).await? {
         return Ok(Json(fields.into()));
     }
-    let host = lookup::own_host(&api, &headers)?;
-    let (http, pulsar) = (lookup::http_ports(&api), api.broker.identity().ports());
+    let (host, pulsar, http) = lookup::own_address(&api, &headers, None)?;
     let urls = [
         http.http_url(Scheme::Plain, &host),
         http.http_url(Scheme::Tls, &host),

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use geminga_broker::BrokerError;
 use serde_json::json;
 
-pub(crate) struct ApiError {
+pub struct ApiError {
     pub status: StatusCode,
     pub reason: String,
 }

@@ -8,10 +8,12 @@ mod clusters;
 mod compaction;
 mod console;
 mod coord;
+mod dial;
 mod drain;
 mod error;
 mod extract;
 mod forward;
+mod front;
 mod gateway;
 mod json;
 mod ledgers;
@@ -44,7 +46,9 @@ use geminga_shard::PerShard;
 use crate::access::{Gate, Routes, Who};
 use crate::caught_up::CatchingUp;
 pub use crate::coord::{Coordination, Vitals};
-use crate::error::ApiError;
+pub use crate::dial::dial;
+pub use crate::error::ApiError;
+pub use crate::front::{Facade, Front};
 pub use crate::gateway::gateway;
 pub use crate::server::{Offers, serve};
 
@@ -59,6 +63,8 @@ pub struct Services {
     pub bookies: Option<(Roster, Quorum)>,
     /// Whether this node is one of those.
     pub is_bookie: bool,
+    /// A proxy has this instead of all those.
+    pub front: Option<Front>,
     pub metrics: Box<metrics::Sources>,
     /// Only a broker serves it.
     pub websocket: Option<geminga_websocket::Service>,
@@ -77,6 +83,18 @@ impl Services {
             broker: Some(broker),
             bookies: None,
             is_bookie: false,
+            websocket: None,
+            front: None,
+        }
+    }
+
+    pub fn proxy(front: Front, metrics: metrics::Sources) -> Self {
+        Self {
+            broker: None,
+            bookies: None,
+            is_bookie: false,
+            front: Some(front),
+            metrics: Box::new(metrics),
             websocket: None,
         }
     }
@@ -97,6 +115,9 @@ fn routes(
     http_port: u16,
 ) -> Router {
     let scrapes = metrics::Scrapes::new(&services, coordination.clone(), metrics);
+    if let Some(front) = services.front {
+        return front::routes(front, scrapes, authenticator);
+    }
     let node = console::Node::new(&services, http_port);
     let client = coordination.as_ref().map(|it| it.client.clone());
     let own_roster = services.bookies.clone().filter(|_| services.is_bookie);

@@ -13,11 +13,11 @@ use geminga_netproto::tls::{Ports, Scheme};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Api;
 use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::extract::{Query, Topic};
 use crate::owner::OwnTopic;
+use crate::{Api, Facade};
 
 pub(crate) fn routes() -> Routes<Api> {
     const TOPIC: &str = "/lookup/v2/topic/{domain}/{tenant}/{namespace}/{topic}";
@@ -50,11 +50,10 @@ async fn look_up(
     if !names_coordinators(&topic) {
         api.broker.check_namespace(topic.namespace()).await?;
     }
-    let (identity, host) = (api.broker.identity(), own_host(&api, &headers)?);
-    let ports = api.broker.shard_ports(&topic).unwrap_or(identity.ports());
+    let (host, ports, http_ports) = own_address(&api, &headers, api.broker.shard_ports(&topic))?;
     // The C++ client insists on finding every field.
     let pulsar = |scheme| ports.pulsar_url(scheme, &host).unwrap_or_default();
-    let http = |scheme| http_ports(&api).http_url(scheme, &host).unwrap_or_default();
+    let http = |scheme| http_ports.http_url(scheme, &host).unwrap_or_default();
     Ok(Json(json!({
         "brokerUrl": pulsar(Scheme::Plain),
         "nativeUrl": pulsar(Scheme::Plain),
@@ -62,6 +61,21 @@ async fn look_up(
         "brokerUrlTls": pulsar(Scheme::Tls),
         "httpUrlTls": http(Scheme::Tls),
     })))
+}
+
+/// The host, the binary protocol's ports and HTTP's by which this client reaches this broker. A
+/// proxy's client gets the proxy's.
+pub(crate) fn own_address(
+    api: &Api,
+    headers: &HeaderMap,
+    shard_ports: Option<Ports>,
+) -> Result<(String, Ports, Ports), ApiError> {
+    if let Some(proxy) = Facade::in_front(headers) {
+        let host = proxy.host.map_or_else(|| dialled_host(headers), Ok)?;
+        return Ok((host, proxy.ports, proxy.http_ports));
+    }
+    let ports = shard_ports.unwrap_or(api.broker.identity().ports());
+    Ok((own_host(api, headers)?, ports, http_ports(api)))
 }
 
 pub(crate) fn http_ports(api: &Api) -> Ports {
@@ -85,15 +99,7 @@ pub(crate) fn own_host(api: &Api, headers: &HeaderMap) -> Result<String, ApiErro
     let host = match (&identity.advertise, identity.address.ip()) {
         (Some(host), _) => host.clone(),
         // Nobody can dial "every address", but this client has just reached us by some name.
-        (None, ip) if ip.is_unspecified() => (headers.get(header::HOST))
-            .and_then(|host| Authority::try_from(host.as_bytes()).ok())
-            .map(|authority| authority.host().to_owned())
-            .ok_or_else(|| {
-                ApiError::new(
-                    StatusCode::BAD_REQUEST,
-                    "The request has no valid Host header",
-                )
-            })?,
+        (None, ip) if ip.is_unspecified() => dialled_host(headers)?,
         (None, ip) => ip.to_string(),
     };
     Ok(if host.parse::<Ipv6Addr>().is_ok() {
@@ -101,4 +107,16 @@ pub(crate) fn own_host(api: &Api, headers: &HeaderMap) -> Result<String, ApiErro
     } else {
         host
     })
+}
+
+fn dialled_host(headers: &HeaderMap) -> Result<String, ApiError> {
+    let authority =
+        (headers.get(header::HOST)).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+    let missing = || {
+        ApiError::new(
+            StatusCode::BAD_REQUEST,
+            "The request has no valid Host header",
+        )
+    };
+    Ok(authority.ok_or_else(missing)?.host().to_owned())
 }

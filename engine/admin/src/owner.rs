@@ -11,15 +11,11 @@ use axum::{BoxError, Extension};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use geminga_broker::{BrokerError, Member, Owner, TopicName};
-use geminga_netproto::tls::{Connector, Scheme};
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
+use geminga_netproto::peer::Credentials;
+use geminga_netproto::tls::Scheme;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
 use crate::Api;
 use crate::error::ApiError;
@@ -52,9 +48,10 @@ impl FromRequestParts<Api> for OwnTopic {
             Ok(Owner::Elsewhere(owner)) => {
                 let kept = pairs(&parts.uri).filter(|pair| !pair.starts_with("authoritative="));
                 let query: Vec<_> = kept.chain([REDIRECTED]).collect();
+                // A proxy goes by the host and the first port, and chooses the scheme itself.
                 let scheme = match parts.extensions.get::<Secured>() {
-                    Some(_) => Scheme::Tls,
-                    None => Scheme::Plain,
+                    Some(secured) if !secured.is_proxy => Scheme::Tls,
+                    _ => Scheme::Plain,
                 };
                 let base = owner.http_ports().http_url_for(scheme, owner.host());
                 let target = format!("{}?{}", parts.uri.path(), query.join("&"));
@@ -191,36 +188,13 @@ pub(crate) async fn relay(
     })
 }
 
-/// Nodes that know each other by certificates do so here too, on either port.
 async fn send(
     api: &Api,
     owner: &Member,
     request: Request<Body>,
 ) -> Result<Response<Bytes>, BoxError> {
-    let (host, ports) = (owner.host(), owner.http_ports());
-    let dial = async |port| {
-        let stream = TcpStream::connect(format!("{host}:{port}")).await?;
-        stream.set_nodelay(true).map(|()| stream)
-    };
     let credentials = api.broker.identity().node_credentials.as_ref();
-    match credentials {
-        Some(credentials) => {
-            let port = ports.tls.unwrap_or(ports.first);
-            let connector = TlsConnector::from(credentials.connector().config());
-            let secured = connector.connect(Connector::server_name(host)?, dial(port).await?);
-            exchange(secured.await?, request).await
-        }
-        None => exchange(dial(ports.first).await?, request).await,
-    }
-}
-
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: Request<Body>,
-) -> Result<Response<Bytes>, BoxError> {
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    // It ends with the sender and the answer.
-    tokio::spawn(connection);
+    let mut sender = crate::dial(owner, credentials.map(Credentials::connector)).await?;
     let (head, body) = sender.send_request(request).await?.into_parts();
     let body = to_bytes(Body::new(body), ANSWER_BYTES_MAX).await?;
     Ok(Response::from_parts(head, body))

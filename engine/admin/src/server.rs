@@ -47,8 +47,10 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) struct Secured {
     /// The client's own, in DER, which the handshake has verified against the clients' CA.
     pub certificate: Option<Bytes>,
-    /// Whether it showed a certificate from the nodes' CA instead.
+    /// Whether it showed a certificate from the nodes' CA instead, and speaks for itself.
     pub is_node: bool,
+    /// Whether such a node speaks for a client of its own, whose `certificate` this then is.
+    pub is_proxy: bool,
 }
 
 /// What a process hands over as it starts, in this order.
@@ -149,8 +151,8 @@ async fn open(
         _ => {}
     }
     let begun = LazyConfigAcceptor::new(Default::default(), stream).await?;
-    let claims_node = (begun.client_hello().alpn())
-        .is_some_and(|mut names| names.any(|name| name == Credentials::ALPN));
+    let is_of_nodes = |name: &[u8]| [Credentials::ALPN, Credentials::PROXY_ALPN].contains(&name);
+    let claims_node = (begun.client_hello().alpn()).is_some_and(|mut names| names.any(is_of_nodes));
     let nodes = nodes.filter(|_| claims_node);
     let config = match (&nodes, clients) {
         (Some(nodes), _) => nodes.listening(),
@@ -159,8 +161,11 @@ async fn open(
     };
     let stream = begun.into_stream(config).await?;
     let own = (stream.get_ref().1.peer_certificates()).and_then(<[_]>::first);
+    let agreed = stream.get_ref().1.alpn_protocol();
+    let is_node_by = |name: &[u8]| nodes.is_some() && own.is_some() && agreed == Some(name);
     let secured = Secured {
-        is_node: nodes.is_some() && own.is_some(),
+        is_node: is_node_by(Credentials::ALPN),
+        is_proxy: is_node_by(Credentials::PROXY_ALPN),
         certificate: (own.filter(|_| nodes.is_none())).map(|own| Bytes::copy_from_slice(own)),
     };
     Ok(Opening::Secured(Box::new(stream), secured))
@@ -214,8 +219,11 @@ async fn converse(
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(client));
-        if let Some(secured) = &secured {
-            request.extensions_mut().insert(secured.clone());
+        if let Some(mut secured) = secured.clone() {
+            if secured.is_proxy {
+                crate::front::recognise_client(&mut request, &mut secured);
+            }
+            request.extensions_mut().insert(secured);
         }
         router.call(request.map(Drained::new))
     });

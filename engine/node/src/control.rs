@@ -12,6 +12,7 @@ use geminga_shard::Shards;
 use geminga_shard::sync::Stop;
 
 use crate::node::{Footing, Options, Store};
+use crate::proxy;
 use crate::server::{Life, Ready};
 
 pub(crate) fn launch(shards: Shards, options: Options, store: Store) -> Result<Life> {
@@ -19,7 +20,12 @@ pub(crate) fn launch(shards: Shards, options: Options, store: Store) -> Result<L
         (Stop::new(), oneshot::channel(), oneshot::channel());
     let ((coordination, has_coordination), told) = (oneshot::channel(), stop.clone());
     let run = move || {
-        let life = live(shards, options, store, coordination, ready, told);
+        let life = async {
+            match options.roles.proxy {
+                true => proxy::live(shards, options, store, ready, told).await,
+                false => live(shards, options, store, coordination, ready, told).await,
+            }
+        };
         let outcome = geminga_shard::block_on(life);
         // Nobody listens once the process is exiting.
         drop(ended.send(outcome.unwrap_or_else(|error| Err(error.into()))));
@@ -58,6 +64,7 @@ async fn live(
     };
     let services = node.services();
     drop(ready.send(Ready {
+        ports: node.broker.as_ref().map(|it| it.identity().ports()),
         services,
         peer_address: Some(node.peer_address),
     }));

@@ -6,6 +6,7 @@ mod directories;
 mod machine;
 pub mod metadata;
 pub mod node;
+mod proxy;
 pub mod server;
 pub mod standalone;
 mod wiring;

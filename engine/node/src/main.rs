@@ -23,7 +23,7 @@ struct CommandLine {
 enum Command {
     /// Run a broker, its storage and its metadata store in one process
     Standalone(Box<Flags>),
-    /// Run a node of a cluster, with any of the broker, bookie and coord roles
+    /// Run a node of a cluster, with any of the broker, bookie and coord roles, or a proxy
     Node(Box<Flags>),
     /// Look after a running cluster
     Admin(geminga_cli::AdminArgs),

@@ -20,7 +20,7 @@ use geminga_coord::embedded::Embedded;
 use geminga_coord::etcd::Etcd;
 use geminga_coord::zookeeper::ZooKeeper;
 use geminga_netproto::peer::{Credentials, Transport};
-use geminga_netproto::tls::{Acceptor, Scheme};
+use geminga_netproto::tls::{Acceptor, Ports, Scheme};
 use geminga_raft::StoreFile;
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, Shards, ShardsConfig};
@@ -57,6 +57,8 @@ pub(crate) struct Life {
 
 pub(crate) struct Ready {
     pub services: Services,
+    /// Of Pulsar's protocol.
+    pub ports: Option<Ports>,
     pub peer_address: Option<SocketAddr>,
 }
 
@@ -234,7 +236,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                 break;
             }
             Ok(ready) = &mut life.is_ready, if services.is_some() => {
-                let ports = ready.services.broker.as_ref().map(|it| it.identity().ports());
+                let ports = ready.ports;
                 let url = |name, port: Option<u16>| port.map(|port| field::display(format!("{name}://{}", SocketAddr::new(keys.bind.0, port))));
                 drop(services.take().map(|it| it.send(Services { websocket: Some(websocket.clone()), ..ready.services })));
                 if !keys.auth.is_on() && !keys.bind.0.is_loopback() {
@@ -284,6 +286,7 @@ fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metada
         let server = standalone::start(all, options, metadata).await?;
         let services = server.services();
         drop(ready.send(Ready {
+            ports: services.broker.as_ref().map(|it| it.identity().ports()),
             services,
             peer_address: None,
         }));
@@ -329,7 +332,7 @@ fn try_ports(
     shards: usize,
 ) -> Result<()> {
     let at = |port| SocketAddr::new(keys.bind.0, port);
-    if roles.broker {
+    if roles.broker || roles.proxy {
         if !keys.tls.only {
             listen(at(keys.port), "--port", TcpListener::bind)?;
         }
@@ -349,7 +352,7 @@ fn try_ports(
             }
         }
     }
-    match membership {
+    match membership.filter(|_| !roles.proxy) {
         Some(Membership {
             transport: Transport::Tcp | Transport::Tls(_),
             peer_port,

@@ -54,6 +54,10 @@ def test_steering_leaves_no_hop_for_a_message(topic):
 
     # A lookup over HTTP cannot steer, and half of the partitions are on the other shard.
     unsteered = hops_of_round_trips(os.environ["PULSAR_HTTP_URL"], f"{topic}-http", 1000)
+    if os.environ["PROXY_FILES"]:
+        # A proxy takes each command to its shard.
+        assert unsteered["relayedCommands"] == 0
+        return
     assert unsteered["relayedCommands"] > 250
     assert unsteered["wakesFromOtherThreads"] > 250
 

@@ -45,6 +45,7 @@ impl Cluster {
                 broker: index == 0,
                 bookie: index > 0,
                 coord: false,
+                proxy: false,
             };
             let host = self.hosts[index];
             let mut options = node_options("test", &format!("node{index}"), host, roles);

@@ -67,6 +67,7 @@ impl Plan {
                     broker: index < brokers,
                     bookie: index >= first_bookie && index < first_bookie + bookies,
                     coord: false,
+                    proxy: false,
                 },
                 host: name,
                 peer_port: 3181,

@@ -53,6 +53,7 @@ impl Site {
                     broker: index < 2,
                     bookie: true,
                     coord: false,
+                    proxy: false,
                 },
                 host: address,
                 peer_port: 3181,

@@ -9,6 +9,7 @@ mod courtesy;
 mod gather;
 mod messaging;
 mod process;
+mod proxy;
 mod replication;
 mod shards;
 mod storage;
@@ -34,10 +35,12 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use self::gather::{Gatherer, Snapshot};
+pub use self::proxy::ProxyFigures;
 pub use self::shards::Probe;
 use self::text::{Abandoned, Kind, Labels, Text};
 use crate::access::{Routes, Who};
 use crate::error::ApiError;
+use crate::front::Figures;
 use crate::{Coordination, Services};
 
 /// Each holds its figures until it ends. It leaves room for a pair of servers and someone's `curl`.
@@ -79,6 +82,7 @@ pub(crate) struct Scrapes {
     session: Option<Session>,
     coordination: Option<Coordination>,
     websocket: Option<geminga_websocket::Service>,
+    proxy: Option<Figures>,
 }
 
 impl Scrapes {
@@ -96,6 +100,7 @@ impl Scrapes {
             session: services.metrics.session.clone(),
             coordination,
             websocket: (services.websocket.clone()).filter(|_| services.broker.is_some()),
+            proxy: services.front.as_ref().map(|it| it.figures.clone()),
         })
     }
 
@@ -125,6 +130,9 @@ impl Scrapes {
         }
         if let Some(service) = &self.websocket {
             text.singles(websocket::FAMILIES, cluster, &service.figures());
+        }
+        if let Some(figures) = &self.proxy {
+            text.singles(proxy::FAMILIES, cluster, &figures());
         }
         if let Some(messaging) = &snapshot.messaging {
             tenants::write(&mut text, cluster, &messaging.namespaces).await?;
@@ -183,6 +191,7 @@ mod tests {
             broker: None,
             bookies: None,
             is_bookie: false,
+            front: None,
             metrics: Box::new(Sources {
                 cluster_name: "a\nb".into(),
                 roles: "coord".into(),

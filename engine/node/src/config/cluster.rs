@@ -25,13 +25,17 @@ pub struct Roles {
     pub broker: bool,
     pub bookie: bool,
     pub coord: bool,
+    /// It goes with no other.
+    pub proxy: bool,
 }
 
 impl Roles {
+    /// All that can share a node.
     pub const ALL: Self = Self {
         broker: true,
         bookie: true,
         coord: true,
+        proxy: false,
     };
 }
 
@@ -39,7 +43,8 @@ impl TryFrom<Value> for Roles {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        const FIX: &str = "expected one or more of broker, bookie and coord, with commas between";
+        const FIX: &str =
+            "expected one or more of broker, bookie and coord, with commas between, or proxy alone";
         let names: Vec<String> = match value {
             Value::String(text) => text.split(',').map(str::to_owned).collect(),
             list => serde_json::from_value(list).or(Err(FIX))?,
@@ -50,8 +55,14 @@ impl TryFrom<Value> for Roles {
                 "broker" => roles.broker = true,
                 "bookie" => roles.bookie = true,
                 "coord" => roles.coord = true,
+                "proxy" => roles.proxy = true,
                 _ => return Err(FIX),
             }
+        }
+        if roles.proxy && (roles.broker || roles.bookie || roles.coord) {
+            return Err(
+                "expected proxy alone: it runs as a node of its own, in front of the others",
+            );
         }
         (roles != Self::default()).then_some(roles).ok_or(FIX)
     }
@@ -63,9 +74,15 @@ impl From<Roles> for String {
             broker,
             bookie,
             coord,
+            proxy,
         }: Roles,
     ) -> Self {
-        let names = [(broker, "broker"), (bookie, "bookie"), (coord, "coord")];
+        let names = [
+            (broker, "broker"),
+            (bookie, "bookie"),
+            (coord, "coord"),
+            (proxy, "proxy"),
+        ];
         let held: Vec<_> = names
             .into_iter()
             .filter_map(|(held, name)| held.then_some(name))
@@ -189,11 +206,26 @@ impl Keys {
             ("[cluster]", self.cluster != ClusterKeys::default()),
             ("[peer]", self.peer != PeerKeys::default()),
             ("[repair]", self.repair != Default::default()),
+            ("[proxy]", self.proxy != Default::default()),
         ];
         match given.into_iter().find(|&(_, is_given)| is_given) {
             Some((key, _)) => {
                 bail!("{key} is only for `geminga node`; remove it, or run that command")
             }
+            None => Ok(()),
+        }
+    }
+
+    /// The rest of a cluster's settings are taken, so that its nodes can share one file.
+    fn check_proxy(&self) -> Result<()> {
+        let given = [
+            ("peer_port", self.peer_port.is_some()),
+            ("rack", self.rack.is_some()),
+            ("shard_port_base", self.shard_port_base.is_some()),
+            ("tls.quic", self.tls.quic),
+        ];
+        match given.into_iter().find(|&(_, is_given)| is_given) {
+            Some((key, _)) => bail!("{key} is not for the proxy role; remove it"),
             None => Ok(()),
         }
     }
@@ -216,9 +248,12 @@ impl Keys {
             "the coord role serves a store of its own; drop it from --roles to use etcd or \
              ZooKeeper"
         );
+        if roles.proxy {
+            self.check_proxy()?;
+        }
         let host = match (&self.advertise, self.bind.0) {
             (Some(host), _) => host.0.clone(),
-            (None, ip) if ip.is_unspecified() => {
+            (None, ip) if ip.is_unspecified() && !roles.proxy => {
                 bail!("a node that binds {ip} needs --advertise, to tell others where it is")
             }
             (None, IpAddr::V6(ip)) => format!("[{ip}]"),

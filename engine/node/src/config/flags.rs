@@ -57,7 +57,7 @@ pub struct Flags {
     /// A TOML configuration file
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
-    /// What this node does: any of broker, bookie and coord, such as broker,bookie
+    /// What this node does: any of broker, bookie and coord, such as broker,bookie; or proxy alone
     #[arg(long, value_name = "LIST", help_heading = NODE_ONLY)]
     roles: Option<String>,
     /// The metadata store: coord://HOST:PEER_PORT[,...], etcd://HOST:PORT[,...] or

@@ -76,7 +76,8 @@ pub(crate) struct Keys {
     /// The host that lookups send clients to; by default the bound address. A standalone server
     /// needs it only for HTTP lookups, and with `bind` at `0.0.0.0` or `::` takes the host in the
     /// request. For a node it is the name that all clients and other nodes dial: no two nodes may
-    /// share it with the same ports, and with such a `bind` it is required.
+    /// share it with the same ports, and with such a `bind` it is required. A [proxy](proxy.md) needs
+    /// none, and names the host in the request unless it has one.
     pub advertise: Option<Host>,
     /// The port for Pulsar's protocol. With 0 a free one is picked, and the `ready` log line names
     /// it.
@@ -106,14 +107,14 @@ pub(crate) struct Keys {
     profile: String,
     /// The [configuration file](configuration.md#sources).
     config: Option<String>,
-    /// Required by `geminga node`: any of `broker`, `bookie` and `coord`, with commas between. A
-    /// node that is only a broker keeps no files.
+    /// Required by `geminga node`: any of `broker`, `bookie` and `coord`, with commas between; or
+    /// `proxy` alone. A proxy, or a node that is only a broker, keeps no files.
     pub roles: Option<Roles>,
     /// Required by `geminga node`. The [metadata store](metadata.md): `coord://HOST:PEER_PORT,...`,
     /// `etcd://HOST:PORT,...` or `zk://HOST:PORT,...[/PATH]`. A `coord://` list names the first
     /// members, and later any of the present ones.
     pub metadata: Option<MetadataUrl>,
-    /// Where other nodes reach this node, whatever its roles; by default 3181. It may be 0, for any
+    /// Where other nodes reach this node, unless it is a proxy; by default 3181. It may be 0, for any
     /// free port, except with the `coord` role.
     pub peer_port: Option<u16>,
     /// A bookie's rack or zone. A ledger's copies go to different ones where they can.
@@ -129,6 +130,8 @@ pub(crate) struct Keys {
     pub peer: PeerKeys,
     /// For `geminga node` only: how bookies [restore lost copies](replication.md#repair).
     pub repair: geminga_ledger_client::repair::Config,
+    /// For the [proxy role](proxy.md) only.
+    pub proxy: geminga_proxy::Config,
     /// Encryption for clients. See [TLS](tls.md).
     pub tls: TlsKeys,
     /// For `--metadata etcd://...`. See [Metadata](metadata.md#tls-and-passwords).
@@ -188,6 +191,7 @@ impl Default for Keys {
             auth: Default::default(),
             metrics: Default::default(),
             repair: Default::default(),
+            proxy: Default::default(),
             profile: PROFILES[0].0.to_owned(),
             config: None,
             storage: Default::default(),

@@ -30,7 +30,7 @@ fn tables(keys: &Keys) -> Vec<(&'static str, Fields)> {
         ($($name:ident)*) => { vec![$((stringify!($name), fields(&keys.$name))),*] };
     }
     tables!(
-        cluster peer repair tls etcd zookeeper auth metrics broker transactions websocket log offload storage
+        cluster peer repair proxy tls etcd zookeeper auth metrics broker transactions websocket log offload storage
     )
 }
 

@@ -74,6 +74,11 @@ impl Resources {
         let for_clients = descriptors - PROCESS_DESCRIPTORS - shards * SHARD_DESCRIPTORS;
         let http_connections_max = HTTP_CONNECTIONS_MAX.min(for_clients / 4);
         let for_pulsar = for_clients - http_connections_max;
+        let pulsar_connections_max = match keys.roles.is_some_and(|roles| roles.proxy) {
+            // Each of a proxy's connections, HTTP's too, has another to a broker.
+            true => (keys.proxy.max_connections.get()).min((for_pulsar - http_connections_max) / 2),
+            false => keys.broker.max_connections.min(for_pulsar),
+        };
         let memory_bytes = match keys.memory {
             Some(_) => available_bytes,
             None => available_bytes.min(shards as u64 * SHARD_MEMORY_BYTES_DEFAULT),
@@ -83,7 +88,7 @@ impl Resources {
             pins_shards: keys.cpus.is_some() || shards >= cpus.len(),
             cpus,
             memory_bytes: memory_bytes as usize,
-            pulsar_connections_max: keys.broker.max_connections.min(for_pulsar),
+            pulsar_connections_max,
             http_connections_max,
         })
     }

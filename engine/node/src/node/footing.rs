@@ -17,7 +17,7 @@ use super::peer_port::PeerPort;
 use super::{HAND_OVER_TIME_MAX, Options};
 
 /// For the connections of the metadata store, which pace themselves.
-const CONTROL_BYTES: usize = 8 << 20;
+pub(crate) const CONTROL_BYTES: usize = 8 << 20;
 
 /// A node that is stopping has a key here, under its lease.
 const STOPPING_PREFIX: &str = "/stopping/";

@@ -29,6 +29,7 @@ use geminga_shard::sync::Stop;
 use geminga_shard::{BufferPool, PerShard, Remote, ShardId, Shards, spawn, time};
 use tracing::warn;
 
+pub(crate) use self::footing::CONTROL_BYTES;
 pub use self::footing::{Footing, Store};
 use crate::config::Roles;
 use crate::wiring::{self, Failure};
@@ -299,6 +300,7 @@ impl Node {
             bookies: Some((self.roster.clone(), options.ledgers.quorum)),
             is_bookie: options.roles.bookie,
             websocket: None,
+            front: None,
             metrics: Box::new(Sources {
                 cluster_name: options.base.cluster_name.clone(),
                 roles: options.roles.into(),

@@ -20,6 +20,7 @@ fn acks_beyond_those_that_may_wait_for_the_disk_are_refused_for_now_and_have_no_
             broker: is_broker,
             bookie: !is_broker,
             coord: false,
+            proxy: false,
         };
         let (bookie, _) = start_with("solo", "bookie", only(false), &store).await;
         let (_, broker) = start_with("solo", "broker", only(true), &store).await;

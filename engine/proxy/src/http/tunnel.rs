@@ -1,0 +1,83 @@
+//! A WebSocket session: once the broker has agreed to it, bytes are copied both ways.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::http::header;
+use axum::response::Response;
+use geminga_admin::ApiError;
+use geminga_shard::Charge;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::Shared;
+
+const BUFFER_BYTES: usize = 16 << 10;
+
+/// The broker pings, and its client answers, many times in this.
+const STALL_MAX: Duration = Duration::from_secs(300);
+
+pub(super) struct Tunnel {
+    client: OnUpgrade,
+    _seat: Charge,
+}
+
+impl Tunnel {
+    /// An upgrade to any other protocol is left out of the request, as HTTP allows.
+    pub fn wanted_by(request: &mut Request, shared: &Shared) -> Result<Option<Self>, ApiError> {
+        let upgrade = request.headers().get(header::UPGRADE);
+        if !upgrade.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket")) {
+            return Ok(None);
+        }
+        let Some(seat) = shared.seats.try_charge(1) else {
+            shared.count_refusal();
+            return Err(super::unavailable("The proxy is full; try again"));
+        };
+        Ok(Some(Self {
+            client: hyper::upgrade::on(request),
+            _seat: seat,
+        }))
+    }
+
+    /// It begins when `answer` has reached the client, and lasts until either side or the proxy ends.
+    pub fn open(self, answer: &mut Response, shared: Arc<Shared>) {
+        let broker = hyper::upgrade::on(answer);
+        tokio::spawn(async move {
+            let Self { client, _seat } = self;
+            let Ok((client, broker)) = tokio::try_join!(client, broker) else {
+                return;
+            };
+            let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
+            let (from_broker, to_broker) = tokio::io::split(TokioIo::new(broker));
+            tokio::select! {
+                _ = copy(from_client, to_broker, |bytes| shared.count_bytes(bytes, 0)) => {}
+                _ = copy(from_broker, to_client, |bytes| shared.count_bytes(0, bytes)) => {}
+                () = shared.stopping.wait() => {}
+            }
+        });
+    }
+}
+
+/// tokio's own would wait for ever for a side that has vanished.
+async fn copy(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    count: impl Fn(u64),
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let piece = async {
+            let bytes = from.read(&mut buffer).await?;
+            to.write_all(&buffer[..bytes]).await?;
+            to.flush().await.map(|()| bytes)
+        };
+        match timeout(STALL_MAX, piece).await?? {
+            0 => return timeout(STALL_MAX, to.shutdown()).await?,
+            bytes => count(bytes as u64),
+        }
+    }
+}
