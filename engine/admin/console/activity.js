@@ -79,6 +79,7 @@ export function showActivity(page, scope) {
     series: ["Mean", "99% within"],
     format: duration,
     least: 1,
+    whenEmpty: "No writes seen yet",
   });
   const [busiest, behind] = [leaders("Busiest topics", [IN, OUT]), leaders("Largest backlogs", [BACKLOG, STORED])];
   page.add(notice, tiles, h("div", { class: "charts" }, rates.element, backlog.element, writes.element));
@@ -96,7 +97,7 @@ export function showActivity(page, scope) {
       tile("Messages out", rate(total.msgRateOut), `${bytes(total.msgThroughputOut)}/s`),
       tile("Backlog", brief(total.msgBacklog), `entries, ${bytes(total.backlogSize)}`),
       tile("Stored", bytes(total.storageSize), isTopic ? "before copies" : "in loaded topics"),
-      tile("Clients", count(total.producers + total.consumers), `${count(total.producers)} in, ${count(total.consumers)} out`),
+      tile("Producers", count(total.producers), `and ${counted(total.consumers, "consumer")}`),
       tile(isTopic ? "Loaded" : "Loaded topics", count(total.loadedTopics), page.isCluster ? where : "in memory"),
     );
     rates.add(total.msgRateIn, total.msgRateOut);

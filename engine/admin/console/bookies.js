@@ -14,19 +14,15 @@ import { table } from "./table.js";
 /** @import { Column } from "./table.js" */
 
 /**
- * @typedef {{ensemble: number, write: number, ack: number}} Quorum
  * @typedef {{id: string, address: string, rack: string | null, state: string, freeBytes: number | null,
  *   ledgers: number, incompleteLedgers: number}} Bookie
- * @typedef {{bookies: Bookie[], defaultQuorum: Quorum, ledgers: number, underReplicatedLedgers: number}} Census
+ * @typedef {{bookies: Bookie[], defaultQuorum: string, ledgers: number, underReplicatedLedgers: number}} Census
  * @typedef {{address: string, state: string, voter: boolean, lag: number | null, sizeBytes: number | null,
  *   note: string}} Member
  */
 
 /** @param {string} state */
 export const toneOf = (state) => (state === "writable" ? "good" : ["down", "lost", "limbo"].includes(state) ? "bad" : "warn");
-
-/** @param {Quorum} quorum */
-export const quorumText = (quorum) => `${quorum.ensemble}/${quorum.write}/${quorum.ack}`;
 
 /**
  * At the pace since the most were left.
@@ -107,7 +103,7 @@ export function showBookies(page) {
         ["Time left", timeLeft(left.samples)],
         ["Left to move", leaving.length > 0 && counted(leaving.reduce((sum, it) => sum + it.ledgers, 0), "ledger")],
         ["Writable bookies", `${bookies.filter((it) => it.state === "writable").length} of ${bookies.length}`],
-        ["Default quorum", quorumText(defaultQuorum)],
+        ["Default quorum", defaultQuorum],
       ]),
     );
     rows.show(bookies.sort((one, other) => one.address.localeCompare(other.address)), "No bookie has joined yet.");

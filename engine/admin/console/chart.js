@@ -50,8 +50,9 @@ function patience(samples) {
  * @param {string[]} spec.series
  * @param {(value: number) => string} spec.format
  * @param {number} spec.least The axis reaches at least this high.
+ * @param {string} [spec.whenEmpty]
  */
-export function chart(page, { title, unit, subject, series, format, least }) {
+export function chart(page, { title, unit, subject, series, format, least, whenEmpty = "No figures yet" }) {
   const samples = historyOf(`${title} ${subject}`);
   const plot = svg("svg", { height: HEIGHT, role: "img", "aria-label": `${title}, ${unit}` });
   const [legend, state] = [h("div", { class: "legend" }), h("div", { class: "tools" })];
@@ -100,6 +101,12 @@ export function chart(page, { title, unit, subject, series, format, least }) {
     /** @param {Sample} sample */
     const distance = (sample) => Math.abs(x(sample.at) - aim);
     const read = seen.toSorted((one, other) => distance(one) - distance(other))[0];
+    read?.values.forEach((value, index) => {
+      if (value !== null) marks.push(svg("circle", { class: `dot s${index}`, cx: x(read.at), cy: y(value), r: 3 }));
+    });
+    if (seen.every((sample) => sample.values.every((value) => value === null))) {
+      marks.push(svg("text", { x: (LEFT + width) / 2, y: y(step / 2) + 4, "text-anchor": "middle" }, whenEmpty));
+    }
     if (read && pointer !== undefined) {
       marks.push(svg("line", { class: "rule", x1: x(read.at), x2: x(read.at), y1: TOP, y2: y(0) }));
     }

@@ -62,7 +62,6 @@ export function ask({ verb, subject, effect, fields = [], destroys = false, type
     ...fields,
     typed !== undefined && field(`Type “${typed}” to confirm`, echo),
     refusal,
-    // The first of these has the focus unless there is a field, so a stray Enter changes nothing.
     h("div", { class: "actions" }, cancel, agree),
   );
   /** @type {HTMLDialogElement} */
@@ -70,4 +69,6 @@ export function ask({ verb, subject, effect, fields = [], destroys = false, type
   arm();
   document.body.append(dialog);
   dialog.showModal();
+  // So that a stray Enter destroys nothing.
+  if (destroys) (typed === undefined ? cancel : echo).focus();
 }

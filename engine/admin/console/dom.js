@@ -90,6 +90,9 @@ export function card(title, ...children) {
 /** @param {Child[]} children */
 export const empty = (...children) => h("p", { class: "empty" }, ...children);
 
+/** Stands for what has yet to arrive, until that comes or fails. */
+export const loading = () => h("p", { class: "empty loading" }, "Loading…");
+
 /** @param {string} label @param {string} value @param {string} [detail] */
 export function tile(label, value, detail = "") {
   const parts = [h("span", {}, label), h("strong", {}, value), h("small", {}, detail)];

@@ -2,18 +2,17 @@
 
 import { topicRoute } from "./address.js";
 import { get, hasStatus } from "./api.js";
-import { quorumText, toneOf } from "./bookies.js";
+import { toneOf } from "./bookies.js";
 import { badge, h, muted } from "./dom.js";
 import { bytes, count, moment } from "./format.js";
 import { held, listing } from "./listing.js";
 
 /** @import { Topic } from "./address.js" */
-/** @import { Quorum } from "./bookies.js" */
 /** @import { Page } from "./page.js" */
 /** @import { Column } from "./table.js" */
 
 /**
- * @typedef {{quorum: Quorum, fragments: {firstEntry: number, ensemble: string[]}[],
+ * @typedef {{quorum: string, fragments: {firstEntry: number, ensemble: string[]}[],
  *   bookies: Record<string, {address: string | null, state: string, incomplete: boolean}>}} Placement
  * @typedef {{ledgerId: number, entries: number, size: number, timestamp: number, offloaded: boolean,
  *   bookkeeperDeleted: boolean, isCompacted?: boolean, placement?: Placement}} Ledger
@@ -49,7 +48,7 @@ export function showLedgers(page, topic) {
     { title: "Entries", kind: "number", cell: (it) => count(it.entries) },
     { title: "Size", kind: "number", cell: (it) => bytes(it.size) },
     { title: "Closed", cell: (it) => moment(it.timestamp) },
-    { title: "Quorum", hint: "Ensemble, write and ack", cell: (it) => (it.placement ? quorumText(it.placement.quorum) : "–") },
+    { title: "Quorum", hint: "Ensemble, write and ack", cell: (it) => it.placement?.quorum ?? "–" },
     {
       title: "Bookies",
       kind: "wide",

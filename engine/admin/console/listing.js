@@ -111,7 +111,7 @@ export function pager(page, key, moved) {
  */
 export function listing(page, { title, columns, keyOf, source, none, prefix = "", isLive = true, action }) {
   const label = `Search ${title.toLowerCase()}`;
-  const box = h("input", { type: "search", placeholder: label, "aria-label": label, spellcheck: "false" });
+  const box = h("input", { type: "search", placeholder: "Search", "aria-label": label, spellcheck: "false" });
   box.value = page.query.get(`${prefix}search`) ?? "";
   const [rows, notice, busy] = [table(title, columns, keyOf), slot(), muted()];
   const pages = pager(page, `${prefix}after`, () => reload());

@@ -2,7 +2,7 @@
 
 import { partsOf, path, remember, withQuery } from "./address.js";
 import { get } from "./api.js";
-import { arrange, badge, button, card, empty, facts, field, fill, h, muted, name, select } from "./dom.js";
+import { arrange, badge, button, card, facts, field, fill, h, loading, muted, name, select } from "./dom.js";
 import { bytes, hex, hexDump, indented, localTime, moment } from "./format.js";
 import { PAGE_ITEMS, pager } from "./listing.js";
 import { slot } from "./page.js";
@@ -88,8 +88,11 @@ export function showMessages(page, topic) {
   const follow = h("input", { type: "checkbox" });
   const asked = Number(query.get("time"));
   time.value = asked ? localTime(asked).slice(0, 19) : "";
-  const [notice, list, none] = [slot(), h("div", { class: "messages" }), empty("Loading…")];
-  const pages = pager(page, "from", () => reload());
+  const [notice, list, none] = [slot(), h("div", { class: "messages" }), loading()];
+  const pages = pager(page, "from", () => {
+    from.value = pages.cursor;
+    reload();
+  });
   /** @type {Map<string, HTMLElement>} */
   let rows = new Map();
 
@@ -121,6 +124,7 @@ export function showMessages(page, topic) {
     const { messages, next } = await read({ ...start, limit: PAGE_ITEMS }, signal);
     rows = new Map(messages.map((message) => [message.id, rows.get(message.id) ?? row(message)]));
     arrange(list, [...rows.values()]);
+    none.classList.remove("loading");
     none.hidden = messages.length > 0;
     none.textContent = pages.cursor || time.value
       ? "There are no messages from there on."
@@ -138,8 +142,7 @@ export function showMessages(page, topic) {
     if (event.target === from) time.value = "";
     remember({ order: order.value, view: view.value, time: timeMs() });
     if (event.target === view) rows = new Map();
-    if (event.target === view) reload();
-    else pages.restart(from.value.trim());
+    pages.restart(from.value.trim());
   }
 
   const controls = h(

@@ -99,7 +99,7 @@ export class Page {
    */
   poll(slot, work, repeats = () => true) {
     let round = new AbortController();
-    let [timer, isDue] = [0, false];
+    let [timer, isDue, lastTook] = [0, false, 0];
     const run = async () => {
       clearTimeout(timer);
       round.abort();
@@ -113,7 +113,10 @@ export class Page {
         const notice = await work(signal);
         if (signal.aborted) return;
         refill(slot, notice ?? null);
-        rest = Math.min(REST_MAX_MS, Math.max(rest, (performance.now() - began) * REST_FACTOR));
+        // Neither one slow answer nor the wait for a silent broker says what the work costs.
+        const took = notice ? 0 : performance.now() - began;
+        rest = Math.min(REST_MAX_MS, Math.max(rest, Math.min(took, lastTook) * REST_FACTOR));
+        lastTook = took;
         if (!repeats()) return;
       } catch (error) {
         if (signal.aborted) return;

@@ -142,7 +142,7 @@ export function showSubscriptions(page, topic, partitions) {
       title: "Backlog",
       kind: "number",
       hint: "Entries. A batch is one",
-      cell: ([, it]) => [count(it.msgBacklog), it.msgBacklog > 0 && muted(` ${bytes(it.backlogSize)}`)],
+      cell: ([, it]) => [count(it.msgBacklog), it.msgBacklog > 0 && muted(` (${bytes(it.backlogSize)})`)],
     },
     { title: "Delayed", kind: "number", cell: ([, it]) => count(it.msgDelayed) },
     {
@@ -154,7 +154,7 @@ export function showSubscriptions(page, topic, partitions) {
       ],
     },
   ];
-  /** @type {Column<Consumer & {subscription: string, isActive: boolean}>[]} */
+  /** @type {Column<Consumer & {subscription: string, type: string, isActive: boolean}>[]} */
   const ofConsumers = [
     {
       title: "Consumer",
@@ -167,12 +167,17 @@ export function showSubscriptions(page, topic, partitions) {
     },
     { title: "Subscription", kind: "wide", cell: (it) => name(it.subscription) },
     { title: "Out", kind: "number", hint: "Messages a second", cell: (it) => rate(it.msgRateOut) },
-    { title: "Unacked", kind: "number", cell: (it) => count(it.unackedMessages) },
+    {
+      title: "Unacked",
+      kind: "number",
+      hint: "Only Shared and Key_Shared subscriptions count them",
+      cell: (it) => (it.type.endsWith("Shared") ? count(it.unackedMessages) : muted("–")),
+    },
     { title: "Permits", kind: "number", hint: "Messages that it has room for", cell: (it) => count(it.availablePermits) },
     ...ORIGIN,
   ];
   const consumers = () => [...all].flatMap(([subscription, { type, activeConsumerName, consumers: attached }]) =>
-    attached.map((it) => ({ ...it, subscription, isActive: type === "Failover" && !partitions && it.consumerName === activeConsumerName })));
+    attached.map((it) => ({ ...it, subscription, type, isActive: type === "Failover" && !partitions && it.consumerName === activeConsumerName })));
   const makeLists = () => [
     listing(page, {
       title: "Subscriptions",

@@ -1,6 +1,6 @@
 // A table that changes only the cells that differ, so that it can be used while it is live.
 
-import { arrange, empty, fill, h, refill } from "./dom.js";
+import { arrange, fill, h, loading, refill } from "./dom.js";
 
 /** @import { Child } from "./dom.js" */
 
@@ -21,7 +21,7 @@ export function table(label, columns, keyOf) {
   const titles = columns.map((it) => h("th", { scope: "col", class: it.kind, title: it.hint }, it.title));
   const body = h("tbody");
   const grid = h("table", { "aria-label": label, hidden: true }, h("thead", {}, h("tr", {}, ...titles)), body);
-  const note = empty("Loading…");
+  const note = loading();
   /** @type {Map<string, HTMLTableRowElement>} */
   let rows = new Map();
   return {
@@ -36,6 +36,7 @@ export function table(label, columns, keyOf) {
       }));
       arrange(body, [...rows.values()]);
       grid.hidden = items.length === 0;
+      note.classList.remove("loading");
       note.hidden = items.length > 0;
       fill(note, whenEmpty);
     },

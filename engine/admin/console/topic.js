@@ -13,7 +13,7 @@ import { showPolicies, showSchema } from "./settings.js";
 import { ORIGIN, showSubscriptions, statsRoute } from "./subscriptions.js";
 import { table } from "./table.js";
 
-/** @import { Figures } from "./activity.js" */
+/** @import { Activity, Figures } from "./activity.js" */
 /** @import { Topic } from "./address.js" */
 /** @import { Page } from "./page.js" */
 /** @import { Origin } from "./subscriptions.js" */
@@ -36,7 +36,7 @@ export const partitionCount = (least) => h("input", { type: "number", min: least
 const PRODUCERS = [
   { title: "Producer", kind: "wide", cell: (it) => name(it.producerName) },
   { title: "Access", cell: (it) => it.accessMode },
-  { title: "In", kind: "number", cell: (it) => [rate(it.msgRateIn), muted(` ${bytes(it.msgThroughputIn)}/s`)] },
+  { title: "In", kind: "number", cell: (it) => [rate(it.msgRateIn), muted(` (${bytes(it.msgThroughputIn)}/s)`)] },
   ...ORIGIN,
 ];
 
@@ -75,7 +75,7 @@ function showProducers(page, topic, partitions) {
 /** @param {Page} page @param {Topic} topic @param {number} partitions */
 function showPartitions(page, topic, partitions) {
   const indexes = Array.from({ length: partitions }, (_, index) => index);
-  /** @type {Column<{part: Topic, figures: Figures, brokers: string[]}>[]} */
+  /** @type {Column<Activity & {part: Topic, figures: Figures}>[]} */
   const columns = [
     { title: "Partition", kind: "wide", cell: ({ part }) => link(placeOfTopic(part), part.local) },
     { title: "Broker", cell: (it) => (it.figures.loadedTopics ? it.brokers.join(", ") || "This server" : badge("idle")) },
@@ -91,10 +91,12 @@ function showPartitions(page, topic, partitions) {
       const { items, next } = await held(() => indexes, String)(search, after, signal);
       const rows = items.map(async (index) => {
         const part = partitionOf(topic, index);
-        const { total, brokers } = await get(`geminga/v1/${path("activity", ...partsOf(part))}`, signal);
-        return { part, figures: total, brokers };
+        /** @type {Activity} */
+        const activity = await get(`geminga/v1/${path("activity", ...partsOf(part))}`, signal);
+        return { ...activity, part, figures: activity.total };
       });
-      return { items: await Promise.all(rows), next };
+      const shown = await Promise.all(rows);
+      return { items: shown, next, silentBrokers: [...new Set(shown.flatMap((it) => it.silentBrokers))] };
     },
   }).element);
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use geminga_coord::Metadata;
 use geminga_shard::{Pacer, ShardId, spawn_background};
 use serde_json::Value;
 
@@ -55,55 +56,53 @@ enum Sight {
     Picked,
 }
 
-impl Catalog {
-    async fn search<T>(
-        &self,
-        stretches: &[Stretch],
-        search: &Search,
-        sight: Sight,
-        pick: impl Fn(&str, &[u8]) -> Result<Option<T>, BrokerError>,
-    ) -> Result<Page<T>, BrokerError> {
-        let (text, mut cursor) = (search.text.to_lowercase(), search.after.as_deref());
-        let holds_cursor = |it: &Stretch| cursor.is_some_and(|at| at.starts_with(it.label));
-        let first = stretches.iter().rposition(holds_cursor).unwrap_or(0);
-        let rows_at_once = match text.is_empty() && sight == Sight::All {
-            true => ROWS_AT_ONCE.min(search.limit + 1),
-            false => ROWS_AT_ONCE,
-        };
-        let (mut items, mut next, mut read, mut pacer) = (Vec::new(), None, 0, Pacer::new());
-        for Stretch { prefix, label } in &stretches[first..] {
-            let name = cursor.take().and_then(|it| it.strip_prefix(label));
-            let mut after = name.map(|name| format!("{prefix}{name}"));
-            loop {
-                let rows = self.metadata.list(prefix, after.as_deref(), rows_at_once);
-                let mut rows = rows.await?;
-                for (key, stored) in &rows {
-                    let name = &key[prefix.len()..];
-                    if name.to_lowercase().contains(&text)
-                        && let Some(item) = pick(key, &stored.value)?
-                    {
-                        if items.len() == search.limit {
-                            return Ok(Page { items, next });
-                        }
-                        items.push(item);
-                        next = Some(format!("{label}{name}"));
+async fn scan<T>(
+    metadata: &Metadata,
+    stretches: &[Stretch],
+    search: &Search,
+    sight: Sight,
+    pick: impl Fn(&str, &[u8]) -> Result<Option<T>, BrokerError>,
+) -> Result<Page<T>, BrokerError> {
+    let (text, mut cursor) = (search.text.to_lowercase(), search.after.as_deref());
+    let holds_cursor = |it: &Stretch| cursor.is_some_and(|at| at.starts_with(it.label));
+    let first = stretches.iter().rposition(holds_cursor).unwrap_or(0);
+    let rows_at_once = match text.is_empty() && sight == Sight::All {
+        true => ROWS_AT_ONCE.min(search.limit + 1),
+        false => ROWS_AT_ONCE,
+    };
+    let (mut items, mut next, mut read, mut pacer) = (Vec::new(), None, 0, Pacer::new());
+    for Stretch { prefix, label } in &stretches[first..] {
+        let name = cursor.take().and_then(|it| it.strip_prefix(label));
+        let mut after = name.map(|name| format!("{prefix}{name}"));
+        loop {
+            let rows = metadata.list(prefix, after.as_deref(), rows_at_once);
+            let mut rows = rows.await?;
+            for (key, stored) in &rows {
+                let name = &key[prefix.len()..];
+                if name.to_lowercase().contains(&text)
+                    && let Some(item) = pick(key, &stored.value)?
+                {
+                    if items.len() == search.limit {
+                        return Ok(Page { items, next });
                     }
-                    pacer.pace().await;
+                    items.push(item);
+                    next = Some(format!("{label}{name}"));
                 }
-                read += rows.len();
-                let is_full = rows.len() == rows_at_once;
-                let Some((last, _)) = rows.pop().filter(|_| is_full) else {
-                    break;
-                };
-                if read >= ROWS_MAX && sight == Sight::All {
-                    let next = Some(format!("{label}{}", &last[prefix.len()..]));
-                    return Ok(Page { items, next });
-                }
-                after = Some(last);
+                pacer.pace().await;
             }
+            read += rows.len();
+            let is_full = rows.len() == rows_at_once;
+            let Some((last, _)) = rows.pop().filter(|_| is_full) else {
+                break;
+            };
+            if read >= ROWS_MAX && sight == Sight::All {
+                let next = Some(format!("{label}{}", &last[prefix.len()..]));
+                return Ok(Page { items, next });
+            }
+            after = Some(last);
         }
-        Ok(Page { items, next: None })
     }
+    Ok(Page { items, next: None })
 }
 
 impl BrokerHandle {
@@ -121,7 +120,7 @@ impl BrokerHandle {
                 Ok(is_shown.then(|| (key[TENANTS.len()..].to_owned(), tenant)))
             };
             let stretches = Stretch::only(TENANTS);
-            catalog.search(&stretches, &search, sight, pick).await
+            scan(&catalog.metadata, &stretches, &search, sight, pick).await
         })
         .await
     }
@@ -136,7 +135,7 @@ impl BrokerHandle {
             catalog.read_tenant(&tenant).await?;
             let pick = |key: &str, _: &[u8]| Ok(Some(key[NAMESPACES.len()..].to_owned()));
             let stretches = Stretch::only(format!("{NAMESPACES}{tenant}/"));
-            catalog.search(&stretches, &search, Sight::All, pick).await
+            scan(&catalog.metadata, &stretches, &search, Sight::All, pick).await
         })
         .await
     }
@@ -160,7 +159,7 @@ impl BrokerHandle {
                 prefix: topics::prefix(domain, &namespace),
                 label,
             });
-            catalog.search(&stretches, &search, Sight::All, pick).await
+            scan(&catalog.metadata, &stretches, &search, Sight::All, pick).await
         })
         .await
     }
@@ -181,7 +180,7 @@ impl BrokerHandle {
                 prefix: format!("{POLICIES_PREFIX}{label}"),
                 label,
             });
-            (catalog.search(&stretches, &search, Sight::Picked, pick)).await
+            scan(&catalog.metadata, &stretches, &search, Sight::Picked, pick).await
         })
         .await
     }
@@ -194,5 +193,39 @@ impl BrokerHandle {
             spawn_background(async move { work(&broker.topics.catalog).await }).await
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use geminga_coord::simulated::Simulated;
+    use geminga_coord::{TXN_OPERATIONS_MAX, Txn};
+    use geminga_shard::sim;
+
+    use super::*;
+
+    #[test]
+    fn a_long_search_pauses_only_at_a_name_that_its_caller_may_see() {
+        sim::run(1, async {
+            let metadata = Simulated::new().metadata();
+            let names = Vec::from_iter((0..ROWS_MAX + 1000).map(|it| format!("/k/{it:05}")));
+            for some in names.chunks(TXN_OPERATIONS_MAX) {
+                let txn = some
+                    .iter()
+                    .fold(Txn::new(), |txn, key| txn.put(key, "v".into()));
+                metadata.settle(txn).await.unwrap();
+            }
+            let find = async |sight, after| {
+                let (text, limit) = ("20999".into(), 5);
+                let (search, all) = (Search { text, after, limit }, Stretch::only("/k/"));
+                let pick = |key: &str, _: &[u8]| Ok(Some(key.to_owned()));
+                let page = scan(&metadata, &all, &search, sight, pick).await.unwrap();
+                (page.items, page.next)
+            };
+            let (last, pause) = (vec!["/k/20999".to_owned()], Some("20479".to_owned()));
+            assert_eq!(find(Sight::All, None).await, (Vec::new(), pause.clone()));
+            assert_eq!(find(Sight::All, pause).await, (last.clone(), None));
+            assert_eq!(find(Sight::Picked, None).await, (last, None));
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! What every kind of reader is shown of open and aborted transactions.
 
-use geminga_broker::subscription::{Change, MessageId, Peek};
+use geminga_broker::browse::Browse;
+use geminga_broker::subscription::{Change, MessageId, Peek, Target};
 use geminga_shard::time;
 
 use super::*;
@@ -199,6 +200,20 @@ fn an_operator_is_shown_only_what_a_consumer_would_be() {
         ] {
             let found = server.broker().peek(topic(), peek.clone()).await;
             assert_eq!(found.ok().map(|it| it.entry), entry, "{peek:?}");
+        }
+        for (from, backwards, wanted) in [
+            (MessageId::EARLIEST, false, [1, 3]),
+            (MessageId::LATEST, true, [3, 1]),
+            (MessageId::new(held.ledger_id as i64, 5), true, [3, 1]),
+        ] {
+            let browse = Browse {
+                from: Target::Id(from),
+                backwards,
+                messages: 2,
+            };
+            let found = server.broker().browse(topic(), browse).await.unwrap();
+            let entries = Vec::from_iter(found.entries.iter().map(|it| it.entry.entry));
+            assert_eq!((entries, found.next), (wanted.into(), None));
         }
     });
 }
