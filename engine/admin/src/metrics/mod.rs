@@ -192,6 +192,7 @@ mod tests {
             bookies: None,
             is_bookie: false,
             front: None,
+            websocket: None,
             metrics: Box::new(Sources {
                 cluster_name: "a\nb".into(),
                 roles: "coord".into(),
