@@ -30,3 +30,4 @@ mod tls;
 mod transaction_admin;
 #[path = "../transfers/mod.rs"]
 mod transfers;
+mod websocket;

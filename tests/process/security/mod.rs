@@ -3,6 +3,7 @@
 mod cluster;
 mod offload;
 mod walk;
+mod websocket;
 
 use geminga_auth::sign_hs256;
 use serde_json::{Value, json};

@@ -1,0 +1,132 @@
+//! WebSocket sessions as an operator meets them. `tests/clients/python` has the protocol itself.
+
+mod cluster;
+mod limits;
+pub mod session;
+
+use rustix::process::Signal;
+
+use self::session::{Session, path};
+use crate::support::{Server, eventually, read_all, scratch, standalone};
+
+const TOPICS: &str = "/admin/v2/persistent/public/default";
+
+/// Pings come every second, and so do looks for new partitions.
+const HASTY: &str = "--set=broker.keep_alive_seconds=1";
+
+fn metric(server: &Server, name: &str) -> f64 {
+    let (start, text) = (
+        format!("geminga_websocket_{name}{{"),
+        server.http("GET", "/metrics", "").1,
+    );
+    let line = text.lines().find(|line| line.starts_with(&start)).unwrap();
+    line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[track_caller]
+fn await_metric(server: &Server, name: &str, expected: f64) {
+    eventually(|| match metric(server, name) {
+        value if value == expected => Ok(()),
+        value => Err(format!("{name} is {value}")),
+    });
+}
+
+#[test]
+fn a_stop_answers_every_message_that_it_stores_and_keeps_every_ack() {
+    let directory = scratch();
+    let mut server = Server::start(&mut standalone(&directory));
+    let mut consumer = Session::open(&server, &path("consumer", "t/s"));
+    // Only the stop can end the second batch.
+    let batching = "t?batchingEnabled=true&batchingMaxMessages=10&batchingMaxPublishDelay=600000";
+    let mut producer = Session::open(&server, &path("producer", batching));
+    (0..15).for_each(|number| producer.send_text(number));
+    (0..10).for_each(|_| producer.expect_ok());
+    (0..10).for_each(|number| assert_eq!(consumer.consume(), number.to_string()));
+    for session in [&mut producer, &mut consumer] {
+        session
+            .0
+            .send(tungstenite::Message::Ping("".into()))
+            .unwrap();
+        assert!(session.0.read().unwrap().is_pong());
+    }
+    assert_eq!(metric(&server, "published_messages_total"), 10.0);
+    assert_eq!(metric(&server, "delivered_messages_total"), 10.0);
+
+    rustix::process::kill_process(server.process.pid(), Signal::TERM).unwrap();
+    (0..5).for_each(|_| producer.expect_ok());
+    assert_eq!(producer.next().unwrap_err().0, 1001);
+    assert_eq!(consumer.closing().0, 1001);
+    drop((producer, consumer));
+    assert_eq!(server.process.wait().code(), Some(0));
+
+    let server = Server::start(&mut standalone(&directory));
+    assert_eq!(read_all(&server, "t").len(), 15);
+    assert_eq!(
+        Session::open(&server, &path("consumer", "t/s")).consume(),
+        "10"
+    );
+}
+
+#[test]
+fn another_site_s_page_is_let_in_only_if_its_origin_is_allowed() {
+    let directory = scratch();
+    let allowed = "--set=websocket.allowed_origins=https://shop.example,https://b.example";
+    let server = Server::start(standalone(&directory).arg(allowed));
+    let own = format!("http://{}", server.http_address);
+    let status = |headers: &[_]| Session::status(&server, &path("consumer", "t/s"), headers);
+    for origin in ["https://evil.example", "http://shop.example", "null"] {
+        assert_eq!(status(&[("origin", origin)]), 403, "{origin}");
+    }
+    // A site that has pointed its own name at this machine.
+    let rebound = [("origin", "http://evil.example"), ("host", "evil.example")];
+    assert_eq!(status(&rebound), 403);
+    assert_eq!(server.get_json(TOPICS), serde_json::json!([]));
+
+    let status = |headers: &[_]| Session::status(&server, &path("reader", "t"), headers);
+    let shop = [
+        ("origin", "https://shop.example"),
+        ("sec-fetch-site", "cross-site"),
+    ];
+    assert_eq!(
+        [status(&shop), status(&[("origin", &*own)]), status(&[])],
+        [101; 3]
+    );
+}
+
+#[test]
+fn sessions_take_up_new_partitions_and_topics() {
+    let directory = scratch();
+    let server = Server::start(standalone(&directory).arg(HASTY));
+    let partitions = format!("{TOPICS}/t/partitions");
+    assert_eq!(server.http("PUT", &partitions, "1").0, 204);
+    let mut producer = Session::open(
+        &server,
+        &path("producer", "t?messageRoutingMode=RoundRobinPartition"),
+    );
+    let mut consumer = Session::open(&server, &path("consumer", "t/s"));
+    assert_eq!(server.http("POST", &partitions, "2").0, 204);
+    eventually(|| {
+        producer.publish("any");
+        assert_eq!(consumer.consume(), "any");
+        let stats = server.get_json(&format!("{TOPICS}/t-partition-1/stats"));
+        (stats["msgInCounter"] != 0)
+            .then_some(())
+            .ok_or(stats.to_string())
+    });
+
+    let mut matching = Session::open(&server, "v3/consumer/s?topicsPattern=new-.*");
+    for topic in ["new-1", "new-2"] {
+        Session::open(&server, &path("producer", topic)).publish(topic);
+        assert_eq!(matching.consume(), topic);
+        assert_eq!(
+            server
+                .http("DELETE", &format!("{TOPICS}/{topic}?force=true"), "")
+                .0,
+            204
+        );
+    }
+    assert_eq!(
+        server.http("GET", &format!("{TOPICS}/new-1/stats"), "").0,
+        404
+    );
+}
