@@ -35,6 +35,8 @@ class Server:
     # Where clients connect, and where the admin routes are.
     address: str = ""
     http_port: int = 0
+    # Of a Geminga cluster.
+    metadata: str = ""
 
     def spawn(self, cpus: Collection[int], command: Command) -> Child:
         with (self.directory / "log").open("a") as log:

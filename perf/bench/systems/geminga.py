@@ -49,14 +49,14 @@ def cluster(
     with empty_server(machine) as server:
         peer_ports = [machine.free_port() for _ in range(workload.bookies)]
         http_ports = [machine.free_port() for _ in peer_ports]
-        server.address = metadata = f"coord://{HOST}:{peer_ports[0]}"
+        server.address = server.metadata = f"coord://{HOST}:{peer_ports[0]}"
         server.http_port = http_ports[0]
         if workload.transport == "quic":
             flags = [*quic_flags(machine, server.directory), *flags]
         for index, peer_port in enumerate(peer_ports):
             roles = "bookie,coord" if index == 0 else "bookie"
             own = [*node_flags(machine, server.directory / f"node{index}", http_ports[index])]
-            own += ["--metadata", metadata, "--peer-port", peer_port]
+            own += ["--metadata", server.metadata, "--peer-port", peer_port]
             own += ["--shard-port-base", machine.free_port(len(machine.server_cpus))]
             if workload.layer == "broker":
                 roles, port = f"broker,{roles}", machine.free_port()

@@ -7,5 +7,6 @@ mod caught_up;
 mod coord;
 mod joining;
 pub mod nodes;
+mod proxy;
 mod repair;
 mod traffic;

@@ -95,9 +95,13 @@ impl Cluster {
         let host = host(self.network, index);
         // Shard counts differ, so that a ledger's slot falls on different shards.
         let (shards, metadata) = (1 + index % 2, &self.metadata);
+        let peer_port = match roles {
+            "proxy" => String::new(),
+            _ => format!("--peer-port {PEER_PORT} "),
+        };
         let flags = format!(
             "--roles {roles} --metadata {metadata} --cluster-name test --bind {host} \
-             --port {PORT} --http-port {HTTP_PORT} --peer-port {PEER_PORT} --shards {shards} \
+             --port {PORT} --http-port {HTTP_PORT} {peer_port}--shards {shards} \
              --set {}",
             SETTINGS.join(" --set ")
         );

@@ -56,6 +56,11 @@ pub struct Traffic {
 impl Traffic {
     /// Returns once it flows.
     pub fn start(cluster: &Cluster, topics: &[&str]) -> Self {
+        let urls = cluster.brokers().map(|node| node.url()).collect();
+        Self::through(urls, cluster, topics)
+    }
+
+    pub fn through(urls: Vec<String>, cluster: &Cluster, topics: &[&str]) -> Self {
         let flow = |&topic: &&str| Flow {
             topic: topic.to_owned(),
             record: Mutex::default(),
@@ -69,7 +74,6 @@ impl Traffic {
             }
             client.close().await;
         });
-        let urls: Vec<_> = cluster.brokers().map(|node| node.url()).collect();
         let (theirs, stop) = (flows.clone(), Stop::new());
         let stopped = stop.wait();
         let thread = std::thread::spawn(move || {

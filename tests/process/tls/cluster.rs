@@ -7,22 +7,22 @@ use crate::cluster::nodes::{Cluster, Node};
 use crate::support::certificates::Authority;
 use crate::support::{assert_refused, request};
 
-const SECRET: &str = "a secret that only these tests know of";
+pub(super) const SECRET: &str = "a secret that only these tests know of";
 const ROLES: [&str; 3] = ["coord,bookie", "broker,bookie", "broker,bookie"];
 
-const PEER: &str =
+pub(super) const PEER: &str =
     "peer.transport=tls peer.ca_file=nodes.pem peer.cert_file=node.pem peer.key_file=node.key";
-const TLS: &str =
+pub(super) const TLS: &str =
     "tls.cert_file=server.pem tls.key_file=server.key tls.port=16651 tls.http_port=18443";
-const AUTH: &str = "auth.token_secret_file=secret auth.superuser_roles=root";
+pub(super) const AUTH: &str = "auth.token_secret_file=secret auth.superuser_roles=root";
 
-struct Planned {
-    cluster: Cluster,
-    nodes: Authority,
-    public: Authority,
+pub(super) struct Planned {
+    pub cluster: Cluster,
+    pub nodes: Authority,
+    pub public: Authority,
 }
 
-fn plan(roles: &[&str], settings: &[&str]) -> Planned {
+pub(super) fn plan(roles: &[&str], settings: &[&str]) -> Planned {
     let flags = settings
         .iter()
         .flat_map(|it| it.split(' '))
@@ -44,11 +44,11 @@ fn plan(roles: &[&str], settings: &[&str]) -> Planned {
     }
 }
 
-fn https(node: &Node, path: &str) -> String {
+pub(super) fn https(node: &Node, path: &str) -> String {
     format!("https://{}:18443{path}", node.host)
 }
 
-fn start_all(cluster: &mut Cluster) {
+pub(super) fn start_all(cluster: &mut Cluster) {
     cluster.nodes.iter_mut().for_each(Node::spawn);
     for node in &cluster.nodes {
         await_line(&node.server().process, " ready ");

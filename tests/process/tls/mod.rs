@@ -1,6 +1,7 @@
 //! TLS for clients on both ports, and between nodes.
 
 mod cluster;
+mod proxy;
 mod quic;
 mod standalone;
 
