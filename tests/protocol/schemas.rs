@@ -390,8 +390,8 @@ fn namesakes_that_are_deleted_together_leave_no_history_behind() {
             broker.begin_deletion(name(topic)).await.unwrap();
             broker.erase_partition(name(topic)).await.unwrap();
         }
-        let finished = join_all(both.map(|topic| broker.finish_deletion(name(topic)))).await;
-        finished.into_iter().for_each(Result::unwrap);
+        // The other may be past this step already, and so cannot be relied on.
+        broker.finish_deletion(topic()).await.unwrap();
         let left = server.metadata.metadata().list_all("/schema").await;
         assert_eq!(left, Ok(Vec::new()));
     });

@@ -12,7 +12,6 @@ use tracing::warn;
 
 use crate::broker::Broker;
 use crate::stats::UnloadedLag;
-
 use crate::transaction::names_coordinators;
 use crate::{BrokerError, Owner, TopicName};
 

@@ -14,7 +14,7 @@ use geminga_shard::Pacer;
 use serde_json::{Map, Value};
 
 use super::namespaces::NAMESPACES;
-use super::{Catalog, Fields, POLICIES_PREFIX, Tenant, as_read, bounded, record, restamp};
+use super::{Catalog, Fields, POLICIES_PREFIX, Tenant, bounded, record, restamp};
 use crate::policy::{Level, REPLICATION};
 use crate::remote::Description;
 use crate::{BrokerError, Domain, NamespaceName, TenantName, TopicName};
@@ -67,7 +67,9 @@ impl Catalog {
             if revision.is_none() && !is_own {
                 return Err(no_cluster(name));
             }
-            let mut update = as_read(key(name), revision).put(key(name), value.clone());
+            let mut update = Txn::new()
+                .if_unchanged(key(name), revision)
+                .put(key(name), value.clone());
             if !has_brokers && !is_own {
                 let unused = self.unused(&[name], None).await?;
                 update = update.and(unused.map_err(|user| {
@@ -85,8 +87,9 @@ impl Catalog {
             let revision = self.revision(&key(name)).await?;
             let revision = revision.ok_or_else(|| no_cluster(name))?;
             let unused = self.unused(&[name], None).await?;
-            let removal = (as_read(key(name), Some(revision)).delete(key(name)))
-                .and(unused.map_err(BrokerError::NotAllowed)?);
+            let unchanged = Txn::new().if_revision(key(name), revision);
+            let removal =
+                (unchanged.delete(key(name))).and(unused.map_err(BrokerError::NotAllowed)?);
             if self.commit(removal).await? {
                 return Ok(());
             }
@@ -115,7 +118,7 @@ impl Catalog {
                     "Cluster [{cluster}] is not in the list of allowed clusters for tenant [{name}]"
                 )));
             }
-            linking = linking.and(as_read(key(cluster), stored.map(|it| it.revision)));
+            linking = linking.if_unchanged(key(cluster), stored.map(|it| it.revision));
         }
         Ok(linking)
     }
@@ -163,7 +166,7 @@ impl Catalog {
                 pacer.pace().await;
             }
         }
-        Ok(Ok(as_read(STAMP.into(), stamp)))
+        Ok(Ok(Txn::new().if_unchanged(STAMP, stamp)))
     }
 
     /// Every namespace, with what changes whenever a topic of it comes, goes or grows.

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Catalog, Fields, POLICIES_PREFIX, as_read, record};
+use super::{Catalog, Fields, POLICIES_PREFIX, record};
 use crate::BrokerError;
 use crate::quota::{RESOURCE_GROUP, ResourceGroup};
 
@@ -59,7 +59,8 @@ impl Catalog {
     pub async fn put_group(&self, name: &str, group: ResourceGroup) -> Result<(), BrokerError> {
         loop {
             let stored = self.read(key(name), decode).await?;
-            let unchanged = as_read(key(name), stored.as_ref().map(|it| it.revision));
+            let unchanged =
+                Txn::new().if_unchanged(key(name), stored.as_ref().map(|it| it.revision));
             let value = encode(&group.over(stored.map(|it| it.record).unwrap_or_default()));
             let change = unchanged.put(key(name), value).put(STAMP, record::mark());
             if self.commit(change).await? {
@@ -70,7 +71,7 @@ impl Catalog {
 
     pub async fn delete_group(&self, name: &str) -> Result<(), BrokerError> {
         loop {
-            let unchanged = as_read(STAMP.into(), self.groups_stamp().await?);
+            let unchanged = Txn::new().if_unchanged(STAMP, self.groups_stamp().await?);
             self.group(name).await?.ok_or_else(BrokerError::no_group)?;
             for level in ["tenant", "namespace"] {
                 if let Some(member) = self.member_of(name, level).await? {

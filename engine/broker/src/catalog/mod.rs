@@ -135,7 +135,7 @@ impl Catalog {
 
     /// The condition that the parent's children stay as they are now.
     async fn same_children(&self, parent: &impl Display) -> Result<Txn, BrokerError> {
-        Ok(as_read(stamp_key(parent), self.stamp(parent).await?))
+        Ok(Txn::new().if_unchanged(stamp_key(parent), self.stamp(parent).await?))
     }
 }
 
@@ -145,13 +145,6 @@ fn stamp_key(parent: &impl Display) -> String {
 
 fn restamp(parent: &impl Display) -> Txn {
     Txn::new().put(stamp_key(parent), record::mark())
-}
-
-fn as_read(key: String, revision: Option<Revision>) -> Txn {
-    match revision {
-        Some(revision) => Txn::new().if_revision(key, revision),
-        None => Txn::new().if_absent(key),
-    }
 }
 
 fn bounded(value: Bytes, what: &str) -> Result<Bytes, BrokerError> {

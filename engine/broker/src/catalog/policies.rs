@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use geminga_coord::Txn;
 use serde_json::{Map, Value};
 
-use super::{Catalog, Fields, as_read, bounded};
+use super::{Catalog, Fields, bounded};
 use crate::policy::{Layers, Level, Rules};
 use crate::{BrokerError, Domain, NamespaceName, TopicName};
 
@@ -92,7 +92,8 @@ impl Catalog {
         loop {
             let owner = self.still_there(level).await?;
             let stored = self.read(key(level), Fields::decode).await?;
-            let unchanged = as_read(key(level), stored.as_ref().map(|stored| stored.revision));
+            let unchanged =
+                Txn::new().if_unchanged(key(level), stored.as_ref().map(|stored| stored.revision));
             let before = stored
                 .map(|stored| stored.record.values)
                 .unwrap_or_default();
@@ -114,7 +115,8 @@ impl Catalog {
     /// A write that leaves the level's policies as they are.
     pub(super) async fn rewriting_policies(&self, level: &Level) -> Result<Txn, BrokerError> {
         let stored = self.metadata.get(&key(level)).await?;
-        let unchanged = as_read(key(level), stored.as_ref().map(|stored| stored.revision));
+        let unchanged =
+            Txn::new().if_unchanged(key(level), stored.as_ref().map(|stored| stored.revision));
         let value = stored.map_or_else(|| Fields::encode(&Map::new()), |stored| stored.value);
         Ok(unchanged.put(key(level), value))
     }

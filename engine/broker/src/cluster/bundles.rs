@@ -169,10 +169,7 @@ impl Bundles {
 
     /// The condition that the record is still as it was read.
     pub fn unchanged(&self, namespace: &NamespaceName) -> Txn {
-        match self.revision {
-            Some(revision) => Txn::new().if_revision(Self::key(namespace), revision),
-            None => Txn::new().if_absent(Self::key(namespace)),
-        }
+        Txn::new().if_unchanged(Self::key(namespace), self.revision)
     }
 
     pub fn encode(&self) -> Bytes {

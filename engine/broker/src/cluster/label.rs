@@ -3,6 +3,7 @@
 use geminga_shard::ShardId;
 
 use super::Member;
+use crate::hash::digest;
 
 /// It never resolves, so a client that tried to dial a label would reach nobody.
 const DOMAIN: &str = ".geminga.invalid";
@@ -16,8 +17,7 @@ pub struct Label {
 }
 
 fn hash_of(member: &Member) -> u64 {
-    let hash = murmur3::murmur3_x64_128(&mut member.address.as_bytes(), 0);
-    hash.expect("reading a slice cannot fail") as u64
+    digest(member.address.as_bytes(), 0) as u64
 }
 
 impl Label {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use futures::lock::Mutex;
 use geminga_coord::Txn;
 use geminga_log::{Log, LogError, Logs};
-
 use geminga_shard::sync::Stop;
 use geminga_shard::time;
 use tracing::info;

@@ -243,10 +243,7 @@ impl<'a> History<'a> {
     }
 
     fn unchanged(&self) -> Txn {
-        match self.revision {
-            Some(revision) => Txn::new().if_revision(self.subject.list_key(), revision),
-            None => Txn::new().if_absent(self.subject.list_key()),
-        }
+        Txn::new().if_unchanged(self.subject.list_key(), self.revision)
     }
 
     /// Rivals that write the same list have made the same change, so it serves as the witness.

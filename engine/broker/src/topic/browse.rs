@@ -39,8 +39,8 @@ pub struct Stretch {
 impl BrokerHandle {
     /// It has what a reader would get: nothing of a transaction that is open or aborted.
     pub async fn browse(&self, topic: TopicName, browse: Browse) -> Result<Stretch, BrokerError> {
-        self.call(self.owner(&topic), async move |broker| {
-            let Some(topic) = broker.topics.load_existing(&topic).await? else {
+        self.on_existing(topic, async |topic| {
+            let Some(topic) = topic else {
                 let (entries, next) = (Vec::new(), None);
                 return Ok(Stretch { entries, next });
             };

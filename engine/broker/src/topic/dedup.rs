@@ -1,10 +1,9 @@
 //! Keeps deduplication's sequence ids across loads: a snapshot in the log's notes, and a replay of
 //! the entries after it.
 
-use std::future::poll_fn;
 use std::time::Duration;
 
-use geminga_log::Offset;
+use geminga_log::{Entry, Offset};
 use geminga_netproto::pulsar::message::Summary;
 use geminga_netproto::pulsar::replicated::Envelope;
 use geminga_shard::Pacer;
@@ -51,12 +50,7 @@ impl Dedup {
         let (mut reader, mut pacer, now_ms) =
             (log.replay(saved_until), Pacer::new(), time::wall_ms());
         while reader.next_offset() < log.end() {
-            let (offset, payload) = poll_fn(|cx| {
-                reader
-                    .poll_peek(cx)
-                    .map_ok(|(offset, entry)| (offset, entry.payload.clone()))
-            })
-            .await?;
+            let (offset, Entry { payload, .. }) = reader.take_next().await?;
             if let Ok(summary) = Summary::parse(&payload)
                 && let Ok(producer) = str::from_utf8(summary.producer_name)
                 && crate::name::check("producer", producer).is_ok()
@@ -79,7 +73,6 @@ impl Dedup {
                     }
                 }
             }
-            reader.advance();
             pacer.pace().await;
         }
         Ok(Self {

@@ -63,7 +63,6 @@ pub(crate) use self::shared::Shared;
 use self::standing::Standing;
 pub(crate) use self::subscribe::{Start, SubscriptionSpec};
 pub use self::transactions::Question;
-
 use crate::compaction::Compaction;
 use crate::policy::Rules;
 use crate::quota::Tenancy;

@@ -9,7 +9,6 @@ use geminga_shard::time;
 
 use super::Topic;
 use crate::broker::Broker;
-
 use crate::{BrokerError, Owner, TopicName};
 
 impl Broker {

@@ -1,8 +1,7 @@
 //! Strings, numbers, dates and times, as Pulsar's Java client writes them.
 
-use crate::schema::{SchemaType, type_name};
-
 use super::Decoded;
+use crate::schema::{SchemaType, type_name};
 
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
 const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;

@@ -5,7 +5,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -143,16 +142,14 @@ impl Sources {
         let (mut reader, end, mut pacer) = (log.replay(until), log.end(), Pacer::new());
         reader.give_up_on_store();
         while reader.next_offset() < end {
-            let stored = poll_fn(|cx| reader.poll_peek(cx).map_ok(|(_, it)| it.payload.clone()));
-            let stored = stored.await?;
-            if let Ok(envelope) = Envelope::of(&stored)
+            let (_, entry) = reader.take_next().await?;
+            if let Ok(envelope) = Envelope::of(&entry.payload)
                 && let Some((cluster, position)) = envelope.replicated_from.zip(envelope.position)
                 && let Ok(cluster) = str::from_utf8(cluster)
                 && let Some(source) = sources.get_mut(cluster)
             {
                 source.note(position, envelope.publish_time);
             }
-            reader.advance();
             pacer.pace().await;
         }
         self.by_cluster.replace(sources);

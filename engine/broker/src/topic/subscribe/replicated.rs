@@ -37,7 +37,6 @@ impl Topic {
         if let Ok(found) = self.subscription(name) {
             return Ok(found);
         }
-
         let wanted = SubscriptionSpec::new(name.into(), true, Start::EARLIEST)?;
         let start = self.starting_point(&wanted).await?;
         let adopted = Replicated::Adopted {

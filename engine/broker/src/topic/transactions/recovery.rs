@@ -2,11 +2,9 @@
 //! that the journal does not cover. That is read only if a transaction is open.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::rc::Weak;
 
-use bytes::Bytes;
-use geminga_log::{LogError, LogReader, Offset};
+use geminga_log::{Entry, LogError, Offset};
 use geminga_netproto::pulsar::transactional::named_in;
 use geminga_shard::{Pacer, planted};
 use roaring::RoaringTreemap;
@@ -25,13 +23,6 @@ struct Findings {
     aborted: RoaringTreemap,
     /// Those of open transactions.
     acks: BTreeMap<TxnId, Vec<Vec<u8>>>,
-}
-
-async fn take_next(reader: &mut LogReader) -> Result<(Offset, Bytes), LogError> {
-    let peek = poll_fn(|cx| (reader.poll_peek(cx)).map_ok(|(at, it)| (at, it.payload.clone())));
-    let next = peek.await?;
-    reader.advance();
-    Ok(next)
 }
 
 fn transaction_of(stored: &[u8]) -> Option<TxnId> {
@@ -57,8 +48,8 @@ impl Topic {
         let (mut found, mut pacer) = (Findings::default(), Pacer::new());
         let mut reader = journal.annex.reader(Offset(0));
         while reader.next_offset() < journal.annex.end() {
-            let (_, stored) = take_next(&mut reader).await?;
-            self.replay(buffer, Record::decode(&stored)?, &mut found);
+            let (_, entry) = reader.take_next().await?;
+            self.replay(buffer, Record::decode(&entry.payload)?, &mut found);
             pacer.pace().await;
         }
         drop(reader);
@@ -144,13 +135,13 @@ impl Topic {
         let (mut reader, mut pacer) = (self.log.replay(from), Pacer::new());
         reader.give_up_on_store();
         while reader.next_offset() < self.log.end() {
-            let (offset, stored) = take_next(&mut reader).await?;
-            let named = transaction_of(&stored).and_then(|id| buffer.find(id));
+            let (offset, Entry { payload, .. }) = reader.take_next().await?;
+            let named = transaction_of(&payload).and_then(|id| buffer.find(id));
             if let Some(transaction) = named.filter(|it| offset >= it.covered.get()) {
                 transaction.entries.borrow_mut().insert(offset.0);
                 (transaction.repeats.borrow_mut()).note(
                     offset,
-                    Fingerprint::of(&stored),
+                    Fingerprint::of(&payload),
                     Weak::new(),
                 );
             }

@@ -85,7 +85,6 @@ async fn persist(
     request: &Request,
 ) -> Result<u64, BrokerError> {
     let (give_up, mut pause) = (time::now() + HOLD_MAX, PAUSE_MIN);
-
     let bytes = match request {
         Request::Begin { .. } => Some(0),
         Request::Add(_, additions) => Some(additions.iter().map(Addition::weight).sum()),

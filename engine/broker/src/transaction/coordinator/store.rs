@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use geminga_coord::RecordError;
-use geminga_log::{Keep, Log, LogError, Offset, Retention};
+use geminga_log::{Entry, Keep, Log, LogError, Offset, Retention};
 use geminga_shard::time::{self, Instant};
 use geminga_shard::{Pacer, planted};
 
@@ -68,9 +68,7 @@ impl Store {
         let (mut reader, mut pacer) = (self.log.reader(self.log.start()), Pacer::new());
         let mut is_whole = self.log.start() == Offset(0);
         while reader.next_offset() < self.log.end() {
-            let payload = poll_fn(|cx| reader.poll_peek(cx).map_ok(|(_, it)| it.payload.clone()));
-            let payload = payload.await?;
-            reader.advance();
+            let (_, Entry { payload, .. }) = reader.take_next().await?;
             let record = Record::decode(name, &payload)?;
             self.count(payload.len(), record.summary.is_some());
             is_whole |= record.summary.is_some();
