@@ -18,9 +18,12 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use geminga_shard::{ShardId, Shards, ShardsConfig, allowed_cpus, random};
+use anyhow::{Context, anyhow, ensure};
+use geminga_shard::{Io, ShardId, Shards, ShardsConfig, allowed_cpus, random};
 use serde::Serialize;
+
+pub use self::disk::time_small_writes;
+pub use self::latency::Percentiles;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +35,9 @@ pub struct Args {
     /// The CPUs to take for itself, such as 1 or 4-7,12 [default: shares the last one allowed]
     #[arg(long, global = true, value_name = "LIST", value_delimiter = ',', value_parser = cpu_range)]
     cpus: Vec<RangeInclusive<usize>>,
+    /// Either uring or epoll [default: GEMINGA_IO, or else uring where that is allowed]
+    #[arg(long, global = true, value_name = "NAME")]
+    io: Option<Io>,
 }
 
 #[derive(clap::Subcommand)]
@@ -54,6 +60,7 @@ enum Tool {
 
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
+    args.io.map_or_else(default_io, Ok)?.choose();
     let start = match args.tool {
         Tool::Run(_)
         | Tool::Transactions(_)
@@ -92,6 +99,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     result
 }
 
+/// The server's own variable comes first, so that a tool in its container measures what it uses.
+fn default_io() -> anyhow::Result<Io> {
+    let variable = std::env::var_os("GEMINGA_IO").unwrap_or_default();
+    match variable.to_string_lossy().trim() {
+        "" if Io::Uring.check().is_ok() => Ok(Io::Uring),
+        "" => {
+            eprintln!("note: io_uring cannot be used here, so this runs on the slower epoll");
+            Ok(Io::Epoll)
+        }
+        name => (name.parse()).map_err(|why| anyhow!("bad value {name:?} for GEMINGA_IO: {why}")),
+    }
+}
+
 fn cpu_range(text: &str) -> Result<RangeInclusive<usize>, String> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     match (first.parse(), last.parse()) {
@@ -101,7 +121,7 @@ fn cpu_range(text: &str) -> Result<RangeInclusive<usize>, String> {
 }
 
 /// A length of time that is above zero, and short enough not to overflow the clock.
-fn span(text: &str) -> Result<Duration, String> {
+pub fn span(text: &str) -> Result<Duration, String> {
     let time = Some(span_or_zero(text)?).filter(|time| !time.is_zero());
     time.ok_or_else(|| "it must be above zero".into())
 }

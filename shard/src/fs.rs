@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use crate::backend::{Either, either, simulation};
-pub use crate::real::fs::create_dir_all_blocking;
+pub use crate::real::fs::{create_dir_all_blocking, is_in_memory};
 use crate::{real, sim};
 
 /// Writes start and end on multiples of this, which suits both 512-byte and 4 KiB sectors.

@@ -9,11 +9,10 @@ use std::time::Duration;
 use geminga_netproto::client::{ConsumerOptions, Outgoing, ProducerOptions};
 use geminga_netproto::pulsar::proto::CommandConnect;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, prlimit};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::{
     Process, Server, Socket, assert_refused, encode, eventually, geminga, patiently, publish,
-    read_all, run, scratch, standalone,
+    read_all, run, scratch, standalone, under_ulimit,
 };
 
 #[test]
@@ -57,24 +56,17 @@ fn a_locked_directory_gets_one_line() {
     running.stop();
 }
 
-/// Docker's default seccomp profile does the same.
 #[test]
-fn denied_io_uring_gets_one_line() {
-    let data = scratch();
-    let filter = SeccompFilter::new(
-        [(libc::SYS_io_uring_setup, Vec::new())].into(),
-        SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    let filter = BpfProgram::try_from(filter.unwrap()).unwrap();
-    // A filter binds only the thread that installs it, and that thread's children.
-    let mut command = standalone(&data);
-    let filtered = std::thread::spawn(move || {
-        seccompiler::apply_filter(&filter).unwrap();
-        Process::spawn(&mut command)
-    });
-    assert_refused(filtered.join().unwrap(), &["io_uring", "seccomp"]);
+fn a_directory_in_memory_gets_one_line() {
+    let (data, memory) = (scratch(), tempfile::tempdir_in("/dev/shm").unwrap());
+    for flag in ["--data-dir", "--journal-dir", "--ledger-dir"] {
+        let mut command = standalone(&data);
+        command.args(
+            ["--journal-dir", "--ledger-dir"].map(|it| format!("{it}={}", data.path().display())),
+        );
+        let process = Process::spawn(command.arg(flag).arg(memory.path()));
+        assert_refused(process, &["tmpfs", flag]);
+    }
 }
 
 #[test]
@@ -267,14 +259,6 @@ fn shards_are_pinned_only_if_they_are_given_their_cpus_or_have_them_all() {
         assert_eq!(cpus_in(&shard.unwrap()), expected, "{flags}");
         server.stop();
     }
-}
-
-fn under_ulimit(limit: &str, geminga: &Command) -> Command {
-    let mut command = Command::new("/bin/sh");
-    let script = format!("ulimit {limit} && exec \"$@\"");
-    command.env_clear().args(["-c", &script, "sh"]);
-    command.arg(geminga.get_program()).args(geminga.get_args());
-    command
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod commands;
 mod compaction;
 mod completions;
 mod crashes;
+mod doctor;
+mod epoll;
 mod full_disk;
 mod geo;
 mod hostile;

@@ -1,11 +1,10 @@
 //! Creates the server's directories, and makes sure that no other server is using them.
 
-use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use geminga_shard::fs::DirLock;
+use anyhow::{Context, Result, anyhow, ensure};
+use geminga_shard::fs::{self, DirLock};
 
 use crate::config::{Keys, Roles};
 
@@ -24,10 +23,16 @@ impl Directories {
             return Ok(Self::default());
         }
         let (data_dir, lock) = claim(&keys.data_dir, "--data-dir")?;
+        if roles.coord {
+            check_durable(&data_dir, "--data-dir")?;
+        }
         // Only a trial, which comes before anything is written there.
-        let storage = |directory: &Path, flag| match directory.canonicalize() {
-            Ok(real) if real == data_dir => Ok(real),
-            _ => claim(directory, flag).map(|(real, _trial)| real),
+        let storage = |directory: &Path, flag| {
+            let real = match directory.canonicalize() {
+                Ok(real) if real == data_dir => real,
+                _ => claim(directory, flag)?.0,
+            };
+            check_durable(&real, flag).map(|()| real)
         };
         let [journal_dir, ledger_dir] = keys.storage_dirs();
         let storage = match roles.bookie {
@@ -46,10 +51,8 @@ impl Directories {
 }
 
 fn claim(directory: &Path, flag: &str) -> Result<(PathBuf, DirLock)> {
-    let real = create_durably(directory).with_context(|| {
-        let directory = directory.display();
-        format!("cannot create {directory}; choose a writable directory with {flag}")
-    })?;
+    let created = fs::create_dir_all_blocking(directory).and_then(|()| directory.canonicalize());
+    let real = created.with_context(|| cannot_create(directory, flag))?;
     let lock = DirLock::acquire(&real).map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => anyhow!(
             "{} is locked by a running server: stop that one, or choose another with {flag}",
@@ -60,14 +63,18 @@ fn claim(directory: &Path, flag: &str) -> Result<(PathBuf, DirLock)> {
     Ok((real, lock))
 }
 
-/// A new directory can vanish in a power cut, with all that is in it, until its parent is synced.
-fn create_durably(directory: &Path) -> io::Result<PathBuf> {
-    let absolute = std::path::absolute(directory)?;
-    let missing = absolute.ancestors().take_while(|path| !path.exists());
-    let parents: Vec<&Path> = missing.filter_map(Path::parent).collect();
-    std::fs::create_dir_all(&absolute)?;
-    for parent in parents {
-        File::open(parent)?.sync_all()?;
-    }
-    absolute.canonicalize()
+pub(crate) fn cannot_create(directory: &Path, flag: &str) -> String {
+    let directory = directory.display();
+    format!("cannot create {directory}; choose a writable directory with {flag}")
+}
+
+/// For metadata too, without which no message can be found.
+pub(crate) fn check_durable(directory: &Path, flag: &str) -> Result<()> {
+    ensure!(
+        !fs::is_in_memory(directory),
+        "{} is in memory (tmpfs), where nothing is durable: choose a directory on a local disk \
+         (ext4 or XFS) with {flag}",
+        directory.display()
+    );
+    Ok(())
 }

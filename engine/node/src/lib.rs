@@ -3,6 +3,7 @@
 pub mod config;
 mod control;
 mod directories;
+pub mod doctor;
 mod machine;
 pub mod metadata;
 pub mod node;

@@ -7,6 +7,7 @@ use geminga_shard::{ShardId, Shards};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, disable_transparent_huge_pages, sched_setaffinity};
 
+#[derive(Clone)]
 pub(crate) struct Machine {
     pub cpus: Vec<usize>,
     /// How many of `cpus` can be kept busy. A container's CPU quota makes it fewer than all.
@@ -20,10 +21,12 @@ impl Machine {
     pub fn probe() -> Self {
         let system = rustix::system::sysinfo();
         let installed_bytes = system.totalram * u64::from(system.mem_unit);
+        let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let limit = control_group_memory_bytes(&groups, "/sys/fs/cgroup".as_ref());
         Self {
             cpus: geminga_shard::allowed_cpus(),
             parallelism: std::thread::available_parallelism().map_or(1, usize::from),
-            memory_bytes: installed_bytes.min(control_group_memory_bytes().unwrap_or(u64::MAX)),
+            memory_bytes: installed_bytes.min(limit.unwrap_or(u64::MAX)),
             descriptors: (getrlimit(Resource::Nofile).maximum).map_or(usize::MAX, |n| n as usize),
         }
     }
@@ -39,15 +42,26 @@ pub fn choose_page_size(shard_memory_bytes: usize) {
     }
 }
 
-/// The lowest limit on this process's control group and those above it.
-fn control_group_memory_bytes() -> Option<u64> {
-    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    let group = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    let limits = Path::new(group).ancestors().filter_map(|group| {
-        let file = Path::new("/sys/fs/cgroup").join(group).join("memory.max");
-        std::fs::read_to_string(file).ok()?.trim().parse().ok()
-    });
-    limits.min()
+/// The lowest limit on this process's control group and those above it, in either version.
+fn control_group_memory_bytes(groups: &str, root: &Path) -> Option<u64> {
+    let lowest = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let name = match controllers {
+            "" => "memory.max",
+            "memory" => "memory.limit_in_bytes",
+            _ => return None,
+        };
+        let limits = Path::new(group).ancestors().filter_map(|group| {
+            let file = root.join(controllers).join(group).join(name);
+            std::fs::read_to_string(file)
+                .ok()?
+                .trim()
+                .parse::<u64>()
+                .ok()
+        });
+        limits.min()
+    };
+    groups.lines().filter_map(lowest).min()
 }
 
 /// Keeps this thread on `cpus`, and with it every thread that it starts from now on.
@@ -82,4 +96,30 @@ pub(crate) fn raise_descriptor_limit() -> Result<()> {
         last as i32,
     ));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_memory_limit_counts_in_either_version_of_control_groups() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("pod/memory.max", "700"),
+            ("pod/server/memory.max", "max"),
+            ("memory/memory.limit_in_bytes", "900"),
+            ("memory/pod/memory.limit_in_bytes", "500"),
+        ] {
+            let file = root.path().join(file);
+            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+            std::fs::write(file, format!("{limit}\n")).unwrap();
+        }
+        let limit = |groups| control_group_memory_bytes(groups, root.path());
+        assert_eq!(limit("0::/pod/server\n"), Some(700));
+        assert_eq!(limit("5:cpu:/\n4:memory:/pod/server\n0::/\n"), Some(500));
+        // A container is told its group's path on the host, and sees that group as the root.
+        assert_eq!(limit("4:memory:/docker/f00\n"), Some(900));
+        assert_eq!(limit("0::/\n"), None);
+    }
 }

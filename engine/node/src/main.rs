@@ -25,6 +25,8 @@ enum Command {
     Standalone(Box<Flags>),
     /// Run a node of a cluster, with any of the broker, bookie and coord roles, or a proxy
     Node(Box<Flags>),
+    /// Check that this machine suits a server with these flags, and say what to change
+    Doctor(Box<geminga::doctor::Args>),
     /// Look after a running cluster
     Admin(geminga_cli::AdminArgs),
     /// Back up or restore the metadata, or move it to another store
@@ -51,9 +53,13 @@ fn run(command: Command) -> anyhow::Result<()> {
     let is_for_clients =
         |name: &OsString| geminga_cli::VARIABLES.iter().any(|listed| name == *listed);
     let variables = std::env::vars_os().filter(|(name, _)| !is_for_clients(name));
+    // A server and `perf` choose for themselves. The other commands gain nothing from io_uring,
+    // and must work where it is denied.
+    geminga_shard::Io::Epoll.choose();
     match command {
         Command::Standalone(flags) => server::run_standalone(Config::load(&flags, variables)?),
         Command::Node(flags) => server::run_node(Config::load(&flags, variables)?),
+        Command::Doctor(args) => geminga::doctor::run(&args, variables, print),
         Command::Admin(args) => geminga_cli::admin(args),
         Command::Metadata(args) => geminga::metadata::run(args, variables),
         Command::Perf(args) => geminga_perf::run(args),

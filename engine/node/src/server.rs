@@ -23,7 +23,7 @@ use geminga_netproto::peer::{Credentials, Transport};
 use geminga_netproto::tls::{Acceptor, Ports, Scheme};
 use geminga_raft::StoreFile;
 use geminga_shard::sync::Stop;
-use geminga_shard::{ShardId, Shards, ShardsConfig};
+use geminga_shard::{Io, ShardId, Shards, ShardsConfig};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tracing::{Level, field, info, warn};
@@ -92,6 +92,7 @@ fn run(config: Config, membership: Option<Membership>) -> Result<()> {
                 .with_target("zookeeper_client", chatty),
         )
         .init();
+    Io::from(config.keys.io).choose();
     machine::confine_to(&config.resources.cpus)?;
     machine::raise_descriptor_limit()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -131,11 +132,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     machine::choose_page_size(resources.memory_bytes / resources.shard_cpus.len());
     let shards = Shards::start(ShardsConfig {
         cpus: resources.shard_cpus,
-        io_memory_bytes: if roles.bookie {
-            keys.storage.io_memory_bytes()
-        } else {
-            0
-        },
+        io_memory_bytes: keys.io_memory_bytes(roles),
     })?;
     if !resources.pins_shards {
         machine::spread_over(&resources.cpus, &shards).await?;
@@ -250,6 +247,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
                     https = url("https", https_address.map(|it| it.port())),
                     peer = ready.peer_address.map(field::display),
                     shards = shards.count(),
+                    io = %Io::chosen(),
                     memory = ByteSize(resources.memory_bytes as u64).to_string(),
                     max_connections = resources.pulsar_connections_max,
                     "ready"

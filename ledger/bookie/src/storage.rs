@@ -83,7 +83,7 @@ impl Storage {
             locks.push(DirLock::acquire(dir).map_err(unfit)?);
             Self::make_room(dir).await?;
             fs::check_direct_io(dir).await.map_err(unfit)?;
-            let capacity_bytes = usable_bytes(dir, &options).await?;
+            let capacity_bytes = Self::usable_bytes(dir, &options.config, options.shards).await?;
             disk_bytes = disk_bytes.min(capacity_bytes);
             rooms.push(Room {
                 capacity_bytes,
@@ -130,26 +130,30 @@ impl Storage {
     pub async fn make_room(dir: &Path) -> Result<(), StorageError> {
         catalog::make_room(dir).await
     }
-}
 
-async fn usable_bytes(dir: &Path, options: &Options) -> Result<u64, OpenError> {
-    let total = fs::space(dir).await.doing("measure", dir)?.total;
-    let usable = match options.config.capacity_bytes.as_u64() {
-        0 => total,
-        capacity => total.min(capacity),
-    };
-    let needed = Sizes::disk_bytes_min(options.shards);
-    if usable < needed {
-        return Err(OpenError::Directory(format!(
-            "{} may hold {}, and {} shards need at least {}: use a larger disk or \
-             storage.capacity_bytes, or fewer --shards",
-            dir.display(),
-            ByteSize(usable),
-            options.shards,
-            ByteSize(needed),
-        )));
+    /// What an existing directory may hold, unless that is too little for so many shards.
+    pub async fn usable_bytes(
+        dir: &Path,
+        config: &Config,
+        shards: usize,
+    ) -> Result<u64, OpenError> {
+        let total = fs::space(dir).await.doing("measure", dir)?.total;
+        let usable = match config.capacity_bytes.as_u64() {
+            0 => total,
+            capacity => total.min(capacity),
+        };
+        let needed = Sizes::disk_bytes_min(shards);
+        if usable < needed {
+            return Err(OpenError::Directory(format!(
+                "{} may hold {}, and {shards} shards need at least {}: use a larger disk or \
+                 storage.capacity_bytes, or fewer --shards",
+                dir.display(),
+                ByteSize(usable),
+                ByteSize(needed),
+            )));
+        }
+        Ok(usable)
     }
-    Ok(usable)
 }
 
 /// One shard's part of an opened bookie, to be sent there and started.

@@ -133,10 +133,8 @@ async fn measure(args: &Args) -> anyhow::Result<Report> {
     );
     fs::check_direct_io(&args.dir).await?;
 
-    let file = ScratchFile::create(&args.dir, file_bytes.min(PRE_WRITTEN_BYTES_MAX)).await?;
-    file.write_through(LARGE_WRITE_BYTES, Duration::MAX).await?;
-    let (pre_written, _) = file.write_through(BLOCK_BYTES, args.duration).await?;
-    file.close().await?;
+    let pre_written_bytes = file_bytes.min(PRE_WRITTEN_BYTES_MAX);
+    let pre_written = time_small_writes(&args.dir, pre_written_bytes, args.duration).await?;
 
     let file = ScratchFile::create(&args.dir, file_bytes).await?;
     let (preallocated, _) = file.write_through(BLOCK_BYTES, args.duration).await?;
@@ -156,6 +154,20 @@ async fn measure(args: &Args) -> anyhow::Result<Report> {
         },
         profile: None,
     })
+}
+
+/// Times synced 4 KiB writes over a file that has been written before, as the journal's are under
+/// light load, until its end or for `limit`. `file_bytes` is a multiple of 1 MiB.
+pub async fn time_small_writes(
+    dir: &Path,
+    file_bytes: u64,
+    limit: Duration,
+) -> io::Result<Percentiles> {
+    let file = ScratchFile::create(dir, file_bytes).await?;
+    file.write_through(LARGE_WRITE_BYTES, Duration::MAX).await?;
+    let (times, _) = file.write_through(BLOCK_BYTES, limit).await?;
+    file.close().await?;
+    Ok(times)
 }
 
 #[cfg(test)]

@@ -86,21 +86,25 @@ pub(crate) async fn space(dir: &Path) -> io::Result<Space> {
     })
 }
 
-/// On tmpfs glommio silently does without direct I/O, and nothing there is durable.
-pub(crate) async fn check_direct_io(dir: &Path) -> io::Result<()> {
+/// Whether a real directory is on tmpfs or ramfs, where nothing is durable. It blocks.
+pub fn is_in_memory(dir: &Path) -> bool {
     const TMPFS: u32 = 0x0102_1994;
     const RAMFS: u32 = 0x8584_58f6;
+    let kind = rustix::fs::statfs(dir).map(|stats| stats.f_type as u32);
+    matches!(kind, Ok(TMPFS | RAMFS))
+}
+
+/// On tmpfs glommio silently does without direct I/O.
+pub(crate) async fn check_direct_io(dir: &Path) -> io::Result<()> {
     with_path(dir, |dir| {
         let refuse = |kind, problem: &str| {
-            let advice =
-                "choose a writable directory on a local disk (ext4 or XFS) with --data-dir, --journal-dir or --ledger-dir";
+            let advice = "choose a writable directory on a local disk (ext4 or XFS)";
             Err(io::Error::new(
                 kind,
                 format!("{} {problem}: {advice}", dir.display()),
             ))
         };
-        let kind = rustix::fs::statfs(dir).map(|stats| stats.f_type as u32);
-        if matches!(kind, Ok(TMPFS | RAMFS)) {
+        if is_in_memory(dir) {
             return refuse(
                 io::ErrorKind::Unsupported,
                 "is in memory (tmpfs), where nothing is durable",

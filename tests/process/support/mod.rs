@@ -1,6 +1,7 @@
 //! What the tests share: directories, waiting, a server process and clients for it.
 
 pub mod certificates;
+mod confine;
 pub mod history;
 mod process;
 mod socket;
@@ -15,6 +16,7 @@ use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 use tempfile::TempDir;
 
+pub use self::confine::{DENY, IO_URING_CALLS, filtered, under_ulimit};
 pub use self::process::{Process, Server, assert_refused, client, geminga, request, standalone};
 pub use self::socket::{Socket, encode, encode_with_payload};
 

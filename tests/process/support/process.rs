@@ -14,10 +14,12 @@ use ureq::http::{Request, Response};
 
 use super::{PATIENCE, eventually};
 
-/// The binary, shielded from any settings in the developer's environment.
+/// The binary, shielded from any settings in the developer's environment. `GEMINGA_TEST_IO` names
+/// the back end of every server.
 pub fn geminga() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_geminga"));
     command.env_clear().env("RUST_BACKTRACE", "1");
+    command.envs(std::env::var_os("GEMINGA_TEST_IO").map(|name| ("GEMINGA_IO", name)));
     command.stdin(Stdio::null());
     command
 }

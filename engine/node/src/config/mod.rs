@@ -212,6 +212,14 @@ impl Keys {
         [&self.journal_dir, &self.ledger_dir].map(|given| given.clone().unwrap_or_else(inside))
     }
 
+    /// What each shard may have in flight to its disks.
+    pub fn io_memory_bytes(&self, roles: Roles) -> usize {
+        match roles.bookie {
+            true => self.storage.io_memory_bytes(),
+            false => 0,
+        }
+    }
+
     /// Rules beyond a value's type. A message names, in full, each key that it concerns.
     fn check(&self) -> Result<()> {
         self.tls.check()?;
@@ -278,12 +286,20 @@ impl Config {
 }
 
 impl Keys {
+    /// A server's, whether or not this machine could run it.
+    pub fn for_server(
+        flags: &Flags,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Self> {
+        Ok(Self::load(flags, variables)?.0)
+    }
+
     /// For a command that runs no server, and so need not be on a machine that could.
     pub fn for_command(
         flags: StoreFlags,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Self> {
-        Ok(Self::load(&flags.into(), variables)?.0)
+        Self::for_server(&flags.into(), variables)
     }
 
     fn load(

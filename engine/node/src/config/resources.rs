@@ -37,7 +37,7 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(super) fn plan(keys: &Keys, machine: &Machine) -> Result<Self> {
+    pub fn plan(keys: &Keys, machine: &Machine) -> Result<Self> {
         let (cpus, usable) = match &keys.cpus {
             Some(list) => (list.0.clone(), list.0.len()),
             None => (machine.cpus.clone(), machine.parallelism),

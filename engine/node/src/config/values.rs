@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use geminga_netproto::host;
+use geminga_shard::Io;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::Level;
@@ -34,6 +35,15 @@ impl From<LogLevel> for Level {
 pub enum IoName {
     Uring,
     Epoll,
+}
+
+impl From<IoName> for Io {
+    fn from(name: IoName) -> Self {
+        match name {
+            IoName::Uring => Self::Uring,
+            IoName::Epoll => Self::Epoll,
+        }
+    }
 }
 
 /// CPU numbers, each once and in the order given: `"0-3,8"`, `[0, 1]` or `2`.
