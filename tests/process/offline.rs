@@ -41,8 +41,8 @@ fn inspect_refuses_a_running_node_reads_a_killed_one_and_names_damage() {
     assert_fails(data, "inspect identity", "locked by a running server");
     server.process.end_with(Signal::KILL);
 
-    assert_eq!(inspect(data, "identity")["stopped_cleanly"], false);
-    assert_eq!(inspect(data, "identity")["in_limbo"], false);
+    assert_eq!(inspect(data, "identity")["stoppedCleanly"], false);
+    assert_eq!(inspect(data, "identity")["inLimbo"], false);
     let ledgers = inspect(data, "ledgers");
     let mut ledgers = ledgers.as_array().unwrap().iter();
     let ours = ledgers.find(|it| it["ledger"] == ledger).unwrap();

@@ -11,7 +11,7 @@ use geminga_bookie::inspect::Inspector;
 use serde_json::{Value, json};
 
 use crate::storage_dirs::StorageDirs;
-use crate::table::{Table, cell};
+use crate::table::{Table, cell, json_name};
 
 /// The start of the year 10000, which RFC 3339 cannot write.
 const TIME_MS_END: u64 = 253_402_300_800_000;
@@ -240,6 +240,7 @@ pub(crate) fn require_known(
 
 fn print_fields(out: &mut impl Write, json: bool, fields: Vec<(&str, Value)>) -> io::Result<()> {
     if json {
+        let fields = fields.into_iter().map(|(name, it)| (json_name(name), it));
         return writeln!(out, "{}", Value::from_iter(fields));
     }
     for (name, value) in fields {

@@ -36,7 +36,7 @@ impl<W: Write, const COLUMNS: usize> Table<W, COLUMNS> {
         if self.json {
             let fields = self.names.iter().zip(row);
             let fields: Vec<_> = fields
-                .map(|(name, it)| format!("\"{name}\":{it}"))
+                .map(|(name, it)| format!("\"{}\":{it}", json_name(name)))
                 .collect();
             let before = if self.rows == 1 { '[' } else { ',' };
             return write!(self.out, "{before}\n{{{}}}", fields.join(","));
@@ -71,6 +71,13 @@ impl<W: Write, const COLUMNS: usize> Table<W, COLUMNS> {
         }
         Ok(())
     }
+}
+
+/// `live_bytes` becomes `liveBytes`, like the names in the admin API.
+pub fn json_name(name: &str) -> String {
+    let mut words = name.split('_');
+    let first = words.next().unwrap_or_default().to_owned();
+    words.fold(first, |sum, it| sum + &it[..1].to_uppercase() + &it[1..])
 }
 
 /// A value as people read it. A list of pairs is a list of ranges.
@@ -125,7 +132,7 @@ mod tests {
         let expected = "FILE NAME       IDS\na\\n\"long\" näme  0-4,7-9\nyes             -\n";
         assert_eq!(print(false, &rows), expected);
         let parsed: Value = serde_json::from_str(&print(true, &rows)).unwrap();
-        let objects = rows.map(|[name, ids]| json!({"file_name": name, "ids": ids}));
+        let objects = rows.map(|[name, ids]| json!({"fileName": name, "ids": ids}));
         assert_eq!(parsed, json!(objects));
         assert_eq!(print(true, &[]), "[]\n");
     }

@@ -71,7 +71,6 @@ impl Registration {
         let (cluster, rest) =
             (body.split_first_chunk()).ok_or_else(|| damaged("it is too short"))?;
         let (duty, address) = match rest {
-            [] => (Duty::Serving, rest),
             [0, address @ ..] => (Duty::Serving, address),
             [1, address @ ..] => (Duty::ReadOnly, address),
             [2, address @ ..] => (Duty::Leaving, address),

@@ -190,7 +190,7 @@ fn an_object_describes_itself_and_shows_damage() {
     let inspect = || output_of(geminga().args(["inspect", "--json", "object"]).arg(&path));
     let shown: serde_json::Value = serde_json::from_str(&inspect().unwrap()).unwrap();
     assert_eq!(shown["topic"], "public/default/t");
-    let numbers = ["ledger", "first_entry", "last_entry"].map(|field| &shown[field]);
+    let numbers = ["ledger", "firstEntry", "lastEntry"].map(|field| &shown[field]);
     assert_eq!(numbers, [stored[0].0.ledger, 0, 2]);
 
     let mut bytes = std::fs::read(&path).unwrap();

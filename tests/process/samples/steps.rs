@@ -253,17 +253,21 @@ impl Stage {
         self.current = servers[0].0.clone();
     }
 
-    fn ask(&self, request: &str, status: u16, wanted: &Value) {
+    pub fn http(&self, request: &str) -> (u16, String) {
         let request = self.fill_in(request);
         let mut words = request.splitn(3, ' ');
         let [method, path, body] = [(); 3].map(|()| words.next().unwrap_or_default());
-        let attempt = || match self.server().http(method, path, body) {
+        self.server().http(method, path, body)
+    }
+
+    fn ask(&self, request: &str, status: u16, wanted: &Value) {
+        let attempt = || match self.http(request) {
             (found, answer) if found == status => compare(&answer, wanted),
             (found, answer) => Err(format!("{request} gets {found}: {answer}")),
         };
-        match method {
-            "GET" => eventually(attempt),
-            _ => attempt().unwrap(),
+        match request.starts_with("GET ") {
+            true => eventually(attempt),
+            false => attempt().unwrap(),
         }
     }
 

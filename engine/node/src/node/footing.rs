@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use geminga_coord::{Metadata, Session, served};
+use geminga_coord::{Metadata, Session, record, served};
 use geminga_netproto::peer::{Connection, Desk, Dialer, Identity, Service, Transport};
 use geminga_raft::{Group, Settings, StoreFile, Tuning};
 use geminga_shard::sync::Stop;
@@ -21,6 +21,7 @@ pub(crate) const CONTROL_BYTES: usize = 8 << 20;
 
 /// A node that is stopping has a key here, under its lease.
 const STOPPING_PREFIX: &str = "/stopping/";
+const STOPPING_VERSION: u16 = 1;
 const STOPPING_CHECK_EVERY: Duration = Duration::from_millis(20);
 const STOPPING_CHECK_TIME_MAX: Duration = Duration::from_millis(500);
 
@@ -109,7 +110,7 @@ impl Footing {
             let (host, port) = (&self.options.host, self.port.address.port());
             session.publish(
                 format!("{STOPPING_PREFIX}{host}:{port}"),
-                Default::default(),
+                record::seal(STOPPING_VERSION, &[]),
             );
             client.hurry();
         }

@@ -43,6 +43,12 @@ const FATES: [Fate; 7] = [
     Fate::Emptied,
 ];
 
+/// The stored number comes from those lists, so that the enums may be reordered.
+fn number_in<T: PartialEq>(all: &[T], value: T) -> u8 {
+    let place = all.iter().position(|it| *it == value);
+    place.expect("the list is complete") as u8
+}
+
 fn variant<T: Copy>(key: &str, all: &[T], stored: u8) -> Result<T, RecordError> {
     let found = all.get(usize::from(stored)).copied();
     found.ok_or_else(|| RecordError::damaged(key, "it is of an unknown kind"))
@@ -69,7 +75,7 @@ fn rows<T: Send + 'static>(
 impl Restore {
     pub(super) fn encode(&self) -> Bytes {
         let fields = stored::RestoreRecordArgs {
-            stage: stored::Stage(self.stage as u8),
+            stage: stored::Stage(number_in(&STAGES, self.stage)),
             backup: self.origin.id,
             taken_ms: self.origin.taken_ms,
             restored_ms: self.restored_ms,
@@ -204,7 +210,7 @@ impl Finding {
 
     pub(super) fn encode(&self) -> Bytes {
         let fields = stored::FindingRecordArgs {
-            difference: stored::Difference(self.difference as u8),
+            difference: stored::Difference(number_in(&DIFFERENCES, self.difference)),
             first_entry: self.entries.start,
             end_entry: self.entries.end,
             bytes: self.bytes,
@@ -272,7 +278,7 @@ impl Verdict {
     pub(super) fn encode(&self) -> Bytes {
         let mut builder = FlatBufferBuilder::new();
         let fields = stored::VerdictRecordArgs {
-            fate: stored::Fate(self.fate as u8),
+            fate: stored::Fate(number_in(&FATES, self.fate)),
             owner: Some(builder.create_string(&self.owner)),
         };
         let root = stored::VerdictRecord::create(&mut builder, &fields);

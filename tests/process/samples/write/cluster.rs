@@ -1,7 +1,6 @@
 //! Three nodes that have been through a restore, lost files and a forced recovery, and are killed
 //! while one of them is down and lacks entries.
 
-use geminga_netproto::client::ProducerOptions;
 use serde_json::{Value, json};
 
 use super::{FOREVER, SMALL, Story, get};
@@ -110,8 +109,7 @@ fn restore_an_old_backup(story: &mut Story) {
     // Nothing is deleted until the restore is finished, so its grave stays.
     story.ask(&format!("DELETE {TOPICS}/deleted"));
     let second = schema(json!([{"name": "n", "type": "int", "default": 0}]));
-    let server = story.stage.server();
-    let (_, receipt) = server.http("POST", &format!("{schemas}/schema"), &second.to_string());
+    let (_, receipt) = story.stage.http(&format!("POST {schemas}/schema {second}"));
     let version = serde_json::from_str::<Value>(&receipt).unwrap()["version"].take();
     assert!(version["version"].as_u64().unwrap() > 1, "it leaves a gap");
 
@@ -137,30 +135,21 @@ fn use_the_tools(story: &mut Story) {
 
 /// It leaves a waiver, and leases that have expired.
 fn force_a_recovery(story: &mut Story) {
-    let forced = story.publish("forced", ["on the bookie that survives"]);
-    let ledger = forced[0].split(':').next().unwrap();
-    // A read is answered from the broker's cache, so only a later receipt shows that it is stored.
+    let mut forced = story.publish("forced", ["on any two bookies"]);
+    let ledger = forced[0].split(':').next().unwrap().to_owned();
     story.kill("three");
-    let mut later = story.publish("forced", ["on it for certain"]);
+    forced.extend(story.publish("forced", ["on the one that survives"]));
     story.kill("two");
     story.kill("one");
     start(story, &["one"], true);
-    let server = story.stage.server();
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            eventually(|| {
-                let path = format!("/geminga/v1/ledgers/{ledger}/force-close");
-                let (status, reason) = server.http("PUT", &path, "");
-                (status < 300).then_some(()).ok_or(reason)
-            });
-        });
-        story.stage.with_client(async |client| {
-            let open = || client.producer("forced", ProducerOptions::default());
-            while open().await.is_err() {}
-        });
+    eventually(|| {
+        // It fails, and leaves the ledger in recovery.
+        (story.stage).http(&format!("GET /admin/v2/{TOPICS}/forced/internalStats"));
+        let request = format!("PUT /geminga/v1/ledgers/{ledger}/force-close");
+        let (status, reason) = story.stage.http(&request);
+        (status < 300).then_some(()).ok_or(reason)
     });
     start(story, &["two", "three"], true);
     story.stage.perform(&whole());
-    later.splice(..0, forced);
-    story.expect_messages("forced", later);
+    story.expect_messages("forced", forced);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use geminga_netproto::client::{Client, Consumer, Message, Outgoing, ProducerOptions};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{CENTURY_SECONDS, Story, THEN_SECONDS, get};
 use crate::offload::site::await_ledgers;
@@ -84,10 +84,7 @@ pub fn of_every_shape(story: &mut Story) {
     story.expect(get(fleeting, json!({"partitions": 2})));
 
     let ended = story.publish("ended", ["last"]);
-    let terminate = format!("POST /admin/v2/{TOPICS}/ended/terminate");
-    story
-        .stage
-        .perform(&Step::Http(terminate, 200, Value::Null));
+    story.ask(&format!("POST {TOPICS}/ended/terminate"));
     story.expect(Step::Receive("ended".into(), Reading::Reader, ended));
     story.expect(Step::Refuses("ended".into(), "terminated".into()));
 }

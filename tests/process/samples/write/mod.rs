@@ -91,10 +91,10 @@ impl Story {
         self.stage.perform(&Step::Run(words.into(), Value::Null));
     }
 
-    /// `METHOD PATH [BODY]`, with a path under `/admin/v2`.
+    /// `METHOD PATH [BODY]`, with a path under `/admin/v2`. It must succeed.
     fn ask(&mut self, request: &str) {
-        let request = request.replacen(' ', " /admin/v2/", 1);
-        self.stage.perform(&Step::Http(request, 204, Value::Null));
+        let (status, answer) = self.stage.http(&request.replacen(' ', " /admin/v2/", 1));
+        assert!(status < 300, "{request} gets {status}: {answer}");
     }
 
     fn await_json(&mut self, path: &str, wanted: Value) {

@@ -76,10 +76,7 @@ pub fn set_all(story: &mut Story) {
     let rates = json!({"publishRateInMsgs": 1000, "dispatchRateInBytes": 2_000_000});
     story.ask(&format!("PUT resourcegroups/metered {rates}"));
     story.expect(get("resourcegroups/metered", rates));
-    let change = "POST /admin/v2/brokers/configuration/maxProducersPerTopic/77";
-    story
-        .stage
-        .perform(&Step::Http(change.into(), 204, Value::Null));
+    story.ask("POST brokers/configuration/maxProducersPerTopic/77");
     let changes = json!({"maxProducersPerTopic": "77"});
     story.expect(get("brokers/configuration/values", changes));
     let applied = "persistent/public/default/plain/maxProducers?applied=true";
@@ -175,8 +172,7 @@ pub fn register_schemas(story: &mut Story) {
         let receipt = json!({"version": {"version": version}});
         story.stage.perform(&Step::Http(upload, 200, receipt));
         if kind == "INT64" {
-            let deletion = format!("DELETE {path}/schema");
-            story.stage.perform(&Step::Http(deletion, 200, Value::Null));
+            story.ask(&format!("DELETE schemas/public/default/{topic}/schema"));
             story.expect(Step::Http(format!("GET {path}/schema/0"), 404, Value::Null));
             continue;
         }
