@@ -1,6 +1,7 @@
 //! Our own commands against a server with authentication, as an operator types them.
 
 mod admin;
+mod guesses;
 mod replication;
 mod tls;
 mod token_command;
