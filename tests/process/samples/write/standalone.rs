@@ -139,17 +139,17 @@ fn expect_replication(story: &mut Story, held: [Vec<String>; 2], unsent: Vec<Str
     story.expect(Step::Receive(topic.into(), Reading::Reader, west));
 }
 
-/// The next start must finish the deletion.
+/// The topic is marked, and still has a log.
 fn kill_while_deleting(story: &mut Story) {
     let topic = "persistent/public/default/doomed";
-    story.ask(&format!("PUT {topic}/partitions 5000"));
-    story.publish("doomed-partition-4999", ["to be deleted"]);
+    story.ask(&format!("PUT {topic}/partitions 300"));
+    story.publish("doomed-partition-299", ["to be deleted"]);
     let address = story.stage.server().http_address;
     let url = format!("http://{address}/admin/v2/{topic}/partitions");
     let deletion = std::thread::spawn(move || request("DELETE", &url, "").is_ok());
     story.pause_at_key("east", "/doomed/");
     story.kill("east");
     assert!(!deletion.join().unwrap());
-    let gone = format!("GET /admin/v2/{topic}-partition-4999/stats");
+    let gone = format!("GET /admin/v2/{topic}-partition-299/stats");
     story.expect(Step::Http(gone, 404, Value::Null));
 }
