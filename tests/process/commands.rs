@@ -57,6 +57,35 @@ fn consume_prints_what_produce_published() {
     server.stop();
 }
 
+#[test]
+fn produce_and_consume_follow_a_topic_that_moves() {
+    use std::io::{BufRead, BufReader, Write};
+    let data = scratch();
+    let server = Server::start(&mut standalone(&data));
+    let client = |words: &str| command(&format!("{words} --url {}", server.url()));
+    let (input, mut lines) = std::io::pipe().unwrap();
+    let mut producer = Process::spawn(client("produce t").stdin(input));
+    let mut consumers = ["consume t -n 3", "consume t -s s"].map(|words| {
+        let (printed, output) = std::io::pipe().unwrap();
+        let process = Process::spawn(client(words).stdout(output));
+        (process, BufReader::new(printed).lines())
+    });
+    let mut before = "";
+    for word in ["one", "two", "three"] {
+        writeln!(lines, "{word}").unwrap();
+        let [read, consumed] = consumers.each_mut().map(|(_, printed)| printed);
+        assert_eq!(read.next().unwrap().unwrap(), word);
+        // The move may have overtaken the last ack.
+        let mut consumed = consumed.map(Result::unwrap).skip_while(|it| it == before);
+        assert_eq!(consumed.next().unwrap(), word);
+        let unload = "/admin/v2/persistent/public/default/t/unload";
+        assert_eq!(server.http("PUT", unload, "").0, 204);
+        before = word;
+    }
+    drop(lines);
+    assert_eq!(producer.wait().code(), Some(0));
+}
+
 /// Each version has one more field than the last.
 fn publish_as_avro(server: &Server, version: usize, entries: &[Outgoing]) {
     let fields = [

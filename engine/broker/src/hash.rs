@@ -1,4 +1,4 @@
-//! Pulsar's hash, which decides key affinity and Failover winners, and our topic placement.
+//! Pulsar's hashes, which decide partitions, key affinity and Failover winners, and our topic placement.
 
 use std::io::Read;
 
@@ -6,6 +6,13 @@ use std::io::Read;
 pub fn murmur(mut bytes: &[u8]) -> u32 {
     let hash = murmur3::murmur3_32(&mut bytes, 0).expect("reading a slice cannot fail");
     hash & 0x7fff_ffff
+}
+
+/// Java's `String.hashCode` with the sign bit cleared, by which the Java and Go clients choose a
+/// key's partition.
+pub fn java_string_hash(text: &str) -> u32 {
+    let step = |hash: u32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
+    text.encode_utf16().fold(0, step) & 0x7fff_ffff
 }
 
 /// Murmur3 x64 128-bit, for telling contents apart.
@@ -36,6 +43,10 @@ mod tests {
     #[test]
     fn keys_hash_as_in_pulsar() {
         assert_eq!(murmur(b"hello"), 613_153_351);
+        assert_eq!(java_string_hash("hello"), 99_162_322);
+        assert_eq!(java_string_hash("😀"), 0xd83d * 31 + 0xde00);
+        // Java's hash of this is the lowest integer, whose sign bit is all there is to it.
+        assert_eq!(java_string_hash("polygenelubricants"), 0);
         assert_eq!(KeyHash::of(b"hello"), KeyHash(64_071));
         assert_eq!(KeyHash::of(b""), KeyHash(1));
     }

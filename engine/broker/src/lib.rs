@@ -38,7 +38,7 @@ pub use crate::cluster::{BundleRange, Cluster, Label, Member, Owner};
 pub use crate::config::{Config, ConfigError};
 pub use crate::error::BrokerError;
 pub use crate::handle::{BrokerHandle, Identity};
-pub use crate::hash::murmur;
+pub use crate::hash::{java_string_hash, murmur};
 pub use crate::name::{Domain, NamespaceName, TenantName, TopicName};
 pub use crate::policy::{Level, POLICIES, Policy};
 pub use crate::restore::PERISHABLES;

@@ -3,18 +3,15 @@
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::bail;
 use geminga_bookie::LedgerId;
 use geminga_bookie::inspect::Inspector;
 use serde_json::{Value, json};
 
+use crate::dates;
 use crate::storage_dirs::StorageDirs;
 use crate::table::{Table, cell, json_name};
-
-/// The start of the year 10000, which RFC 3339 cannot write.
-const TIME_MS_END: u64 = 253_402_300_800_000;
 
 #[derive(clap::Args)]
 pub struct InspectArgs {
@@ -186,7 +183,7 @@ impl<W: Write> Printer<'_, W> {
             printed = table.push([
                 json!(header.entry.0),
                 json!(header.last_confirmed.map(|entry| entry.0)),
-                time(header.time_ms),
+                json!(dates::in_millis(header.time_ms)),
                 json!(header.messages),
                 json!(header.length),
                 json!(stored.offset),
@@ -251,9 +248,4 @@ fn print_fields(out: &mut impl Write, json: bool, fields: Vec<(&str, Value)>) ->
 
 fn path(path: &Path) -> Value {
     json!(path.to_string_lossy())
-}
-
-pub(crate) fn time(ms: u64) -> Value {
-    let time = (ms < TIME_MS_END).then(|| UNIX_EPOCH + Duration::from_millis(ms));
-    json!(time.map(|time| humantime::format_rfc3339_millis(time).to_string()))
 }

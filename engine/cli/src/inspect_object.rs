@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use geminga_log::{is_object, read_object};
 use serde_json::{Value, json};
 
-use crate::inspect::time;
+use crate::dates::in_millis;
 
 /// Enough to tell an object from any other file, before all of it is read.
 const START_BYTES: u64 = 4096;
@@ -31,15 +31,18 @@ pub(crate) fn fields(path: &Path) -> Result<Vec<(&'static str, Value)>> {
         ("topic", json!(object.log)),
         ("ledger", json!(object.ledger.0)),
         ("ledger_entries", json!(object.ledger_entries)),
-        ("ledger_closed", time(object.closed_ms)),
+        ("ledger_closed", json!(in_millis(object.closed_ms))),
         ("part", json!(object.part)),
         ("is_last_part", json!(object.is_last)),
         ("first_entry", json!(ends.map(|(first, _)| first.entry.0))),
         ("last_entry", json!(ends.map(|(_, last)| last.entry.0))),
         (
             "first_time",
-            json!(ends.map(|(first, _)| time(first.time_ms))),
+            json!(ends.map(|(first, _)| in_millis(first.time_ms))),
         ),
-        ("last_time", json!(ends.map(|(_, last)| time(last.time_ms)))),
+        (
+            "last_time",
+            json!(ends.map(|(_, last)| in_millis(last.time_ms))),
+        ),
     ])
 }

@@ -2,7 +2,9 @@
 //! `token`, `metadata`, and those that work on a stopped node's files.
 
 mod admin;
+mod answer;
 mod consume;
+mod dates;
 mod inspect;
 mod inspect_object;
 mod lines;

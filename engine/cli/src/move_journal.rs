@@ -1,5 +1,6 @@
 //! `geminga move-journal`: gives a stopped node's journal another directory.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
@@ -21,7 +22,9 @@ pub fn move_journal(args: MoveJournalArgs) -> anyhow::Result<()> {
     let ([from, ledger_dir], to) = (args.dirs.resolve(), canonical(&args.to));
     let moving = geminga_bookie::move_journal(&ledger_dir, &from, &to);
     let Moved { files, bytes } = geminga_shard::block_on(moving)??;
-    println!(
+    // It has moved, whether or not anyone is left to hear it.
+    let _ = writeln!(
+        io::stdout(),
         "Copied {files} files, {}. From now on, start this node with --journal-dir {}",
         ByteSize(bytes),
         to.display()

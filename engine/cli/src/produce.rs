@@ -10,7 +10,8 @@ use std::task::{Context, Poll, ready};
 
 use anyhow::Context as _;
 use futures::executor::block_on;
-use geminga_netproto::client::{Outgoing, Producer, ProducerOptions};
+use geminga_broker::java_string_hash;
+use geminga_netproto::client::{Client, ClientError, Outgoing, Producer, ProducerOptions};
 use geminga_shard::{Budget, Charge, mailbox, random};
 
 use crate::Target;
@@ -49,7 +50,15 @@ enum Source {
 pub fn produce(args: ProduceArgs) -> anyhow::Result<()> {
     let source = Source::choose(args.messages, args.file)?;
     let confirmed = geminga_shard::block_on(async {
-        let producers = open_producers(&args.target, args.key.as_deref()).await?;
+        let (client, mut partitions) = args.target.open().await?;
+        if let Some(key) = &args.key {
+            let index = java_string_hash(key) as usize % partitions.len();
+            partitions = vec![partitions.swap_remove(index)];
+        }
+        let mut producers = Vec::new();
+        for partition in &partitions {
+            producers.push(open(&client, partition).await?);
+        }
         let mut pipeline = Pipeline {
             inputs: Some(source.start(producers[0].message_bytes_max())?),
             turn: random::below(producers.len() as u64) as usize,
@@ -59,7 +68,7 @@ pub fn produce(args: ProduceArgs) -> anyhow::Result<()> {
             confirmed: 0,
             stopped_by: None,
         };
-        match poll_fn(|cx| pipeline.poll(cx)).await {
+        match pipeline.run(&client, &partitions).await {
             Ok(()) => Ok(pipeline.confirmed),
             Err(error) => Err(error.context(pipeline.progress())),
         }
@@ -73,28 +82,13 @@ fn counted(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
-async fn open_producers(target: &Target, key: Option<&str>) -> anyhow::Result<Vec<Producer>> {
-    let (client, mut partitions) = target.open().await?;
-    if let Some(key) = key {
-        partitions = vec![partitions.swap_remove(partition_of(key, partitions.len()))];
-    }
-    let mut producers = Vec::new();
-    for partition in &partitions {
-        let options = ProducerOptions {
-            outstanding_max: UNCONFIRMED_MAX,
-            ..ProducerOptions::default()
-        };
-        let opened = client.producer(partition, options).await;
-        producers.push(opened.with_context(|| format!("cannot publish to {partition:?}"))?);
-    }
-    Ok(producers)
-}
-
-/// Java's `String.hashCode`, the default of the Java and Go clients, so that a key goes where
-/// they send it.
-fn partition_of(key: &str, partitions: usize) -> usize {
-    let mix = |hash: u32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
-    (key.encode_utf16().fold(0, mix) & 0x7fff_ffff) as usize % partitions
+async fn open(client: &Client, partition: &str) -> anyhow::Result<Producer> {
+    let options = ProducerOptions {
+        outstanding_max: UNCONFIRMED_MAX,
+        ..ProducerOptions::default()
+    };
+    let opened = client.producer(partition, options).await;
+    opened.with_context(|| format!("cannot publish to {partition:?}"))
 }
 
 impl Source {
@@ -169,17 +163,35 @@ struct Pipeline {
     producers: Vec<Producer>,
     key: Option<String>,
     turn: usize,
-    /// The producer of each message that has no receipt yet.
-    unconfirmed: VecDeque<(usize, Charge)>,
+    /// Each message that has no receipt yet, with its producer.
+    unconfirmed: VecDeque<(usize, Outgoing, Charge)>,
     confirmed: u64,
     /// Reported after the receipts of what went before, so that the count is exact.
     stopped_by: Option<anyhow::Error>,
 }
 
 impl Pipeline {
+    /// Follows a topic that its broker gives up, as the stock clients do. Any other failure is for
+    /// the user to judge.
+    async fn run(&mut self, client: &Client, partitions: &[String]) -> anyhow::Result<()> {
+        loop {
+            let polled = poll_fn(|cx| self.poll(cx)).await;
+            let (Err(error), Some(&(moved, ..))) = (&polled, self.unconfirmed.front()) else {
+                return polled;
+            };
+            if error.downcast_ref() != Some(&ClientError::ClosedByBroker) {
+                return polled;
+            }
+            self.producers[moved] = open(client, &partitions[moved]).await?;
+            for (_, message, _) in self.unconfirmed.iter().filter(|it| it.0 == moved) {
+                self.producers[moved].send(message)?;
+            }
+        }
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>> {
         loop {
-            while let Some(&(index, _)) = self.unconfirmed.front()
+            while let Some(&(index, ..)) = self.unconfirmed.front()
                 && self.producers[index].poll_receipt(cx)?.is_ready()
             {
                 self.unconfirmed.pop_front();
@@ -204,11 +216,16 @@ impl Pipeline {
     fn send(&mut self, input: Input) -> anyhow::Result<()> {
         let (payload, charge) = input?;
         self.turn = (self.turn + 1) % self.producers.len();
-        self.producers[self.turn].send(&Outgoing {
+        let message = Outgoing {
             key: self.key.clone(),
             ..Outgoing::new(payload)
-        })?;
-        self.unconfirmed.push_back((self.turn, charge));
+        };
+        match self.producers[self.turn].send(&message) {
+            // That shows again in the place of its receipt.
+            Ok(_) | Err(ClientError::ClosedByBroker) => {}
+            Err(error) => return Err(error.into()),
+        }
+        self.unconfirmed.push_back((self.turn, message, charge));
         Ok(())
     }
 
@@ -218,18 +235,5 @@ impl Pipeline {
             0 => stopped,
             count => format!("{stopped} (the next {count} may or may not be stored)"),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::partition_of;
-
-    #[test]
-    fn keys_hash_as_java_strings_do() {
-        assert_eq!(partition_of("hello", usize::MAX), 99_162_322);
-        // Java's hash of this is the lowest integer, whose sign bit is all there is to it.
-        assert_eq!(partition_of("polygenelubricants", 7), 0);
-        assert_eq!(partition_of("😀", usize::MAX), 0xd83d * 31 + 0xde00);
     }
 }

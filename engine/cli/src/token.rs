@@ -4,7 +4,7 @@ use std::fs::OpenOptions;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use geminga_auth::token::{Curve, KeyPair, Signer, Token, generate_secret};
@@ -13,15 +13,12 @@ use geminga_remote::{file, read_token};
 use geminga_shard::time::wall_ms;
 use serde_json::json;
 
-use crate::Trouble;
 use crate::admin::role;
 use crate::table::harmless;
+use crate::{Trouble, dates};
 
 /// Keeps the time of expiry within what dates can show.
 const LIFE_MAX: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
-
-/// The end of the year 9999.
-const DATE_SECONDS_MAX: f64 = 253_402_300_799.0;
 
 #[derive(clap::Args)]
 pub struct TokenArgs {
@@ -225,14 +222,14 @@ impl Given {
     }
 }
 
-fn date(seconds: f64) -> String {
-    let time = UNIX_EPOCH + Duration::from_secs_f64(seconds.clamp(0.0, DATE_SECONDS_MAX));
-    humantime::format_rfc3339_seconds(time).to_string()
+fn date(ms: u64) -> String {
+    dates::in_seconds(ms.min(dates::LAST_MS)).unwrap_or_default()
 }
 
 fn show(token: &str) -> Result<String> {
     let token = Token::parse(token.as_bytes())?;
-    let expires = token.claims.get("exp").and_then(|it| it.as_f64()).map(date);
+    let expires = token.claims.get("exp").and_then(|it| it.as_f64());
+    let expires = expires.map(|seconds| date((seconds * 1000.0) as u64));
     let shown = json!({ "header": token.header, "claims": token.claims, "expires": expires });
     let lines: Vec<_> = format!("{shown:#}").lines().map(harmless).collect();
     Ok(lines.join("\n"))
@@ -257,7 +254,7 @@ fn validate(args: Validate) -> Result<String> {
         true => Trouble::Unavailable.because(refusal.to_string()),
         false => Trouble::Denied.because(refusal.to_string()),
     })?;
-    let life = principal.expires_ms.map(|at| date(at as f64 / 1000.0));
+    let life = principal.expires_ms.map(date);
     let life = life.map_or("with no expiry".into(), |date| format!("until {date}"));
     Ok(format!("Valid for the role {:?}, {life}.", principal.role))
 }

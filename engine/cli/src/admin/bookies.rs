@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, size};
 use super::names::encoded;
+use crate::answer::{Answer, items, size};
 use crate::table::cell;
 
 const ROUTE: &str = "/geminga/v1/bookies";

@@ -5,8 +5,8 @@ use serde_json::json;
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, members, pairs};
 use super::names::encoded;
+use crate::answer::{Answer, items, members, pairs};
 use crate::table::cell;
 
 const ROUTE: &str = "/admin/v2/brokers";

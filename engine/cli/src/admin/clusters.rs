@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::Answer;
 use super::names::encoded;
+use crate::answer::Answer;
 
 const ROUTE: &str = "/admin/v2/clusters";
 const PLUGINS: &str = "org.apache.pulsar.client.impl.auth";

@@ -7,9 +7,9 @@ use serde_json::Value;
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, size};
 use super::names::encoded;
 use crate::Trouble;
+use crate::answer::{Answer, items, size};
 use crate::table::cell;
 
 const ROUTE: &str = "/geminga/v1/coord";

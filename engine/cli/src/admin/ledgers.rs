@@ -4,7 +4,7 @@ use anyhow::Result;
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::Answer;
+use crate::answer::Answer;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

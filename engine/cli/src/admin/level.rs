@@ -5,7 +5,7 @@ use geminga_broker::{NamespaceName, Policy, TenantName, TopicName};
 use serde_json::Value;
 
 use super::Node;
-use super::names::{domain, encoded, in_path, namespace_path, tenant_path, topic_path};
+use super::names::{encoded, in_path, namespace_path, tenant_path, topic_path};
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -60,7 +60,7 @@ impl Level {
             Self::Namespace(namespace) => in_path(namespace),
             Self::Topic(topic) => {
                 let (namespace, local) = (in_path(&topic.namespace()), encoded(topic.local_name()));
-                format!("{namespace}/{}/{local}", domain(topic))
+                format!("{namespace}/{}/{local}", topic.domain())
             }
         };
         node.get(&format!("/geminga/v1/policies/{place}?applied={applied}"))

@@ -1,6 +1,5 @@
 //! `geminga admin`: requests to the HTTP port of a running node.
 
-pub(crate) mod answer;
 mod bookies;
 mod brokers;
 mod clusters;

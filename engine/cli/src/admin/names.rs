@@ -37,19 +37,12 @@ pub fn namespace_path(namespace: &NamespaceName) -> String {
 }
 
 pub fn topic_path(topic: &TopicName) -> String {
-    format!("/admin/v2/{}/{}", domain(topic), without_domain(topic))
+    format!("/admin/v2/{}/{}", topic.domain(), without_domain(topic))
 }
 
 pub fn in_path(namespace: &NamespaceName) -> String {
     let parts: Vec<_> = namespace.to_string().split('/').map(encoded).collect();
     parts.join("/")
-}
-
-pub fn domain(topic: &TopicName) -> &'static str {
-    match topic.is_persistent() {
-        true => "persistent",
-        false => "non-persistent",
-    }
 }
 
 pub fn without_domain(topic: &TopicName) -> String {

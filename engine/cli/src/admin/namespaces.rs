@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items};
 use super::names::{Namespace, encoded, namespace_path};
+use crate::answer::{Answer, items};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, message_id};
 use super::names::{Topic, topic_path};
 use super::topics::partitions;
+use crate::answer::{Answer, items, message_id};
 use crate::table::cell;
 
 const POLL: Duration = Duration::from_millis(100);

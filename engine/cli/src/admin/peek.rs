@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use ureq::http::{Method, Response};
 
 use super::Node;
-use super::answer::Answer;
 use super::subscriptions::Named;
 use crate::Trouble;
+use crate::answer::Answer;
 
 /// Of a payload in the table. JSON has all of it.
 const SHOWN_BYTES_MAX: usize = 200;

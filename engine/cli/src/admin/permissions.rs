@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, joined, members};
 use super::level::{Level, Place};
 use super::names::{encoded, role};
 use crate::Trouble;
+use crate::answer::{Answer, items, joined, members};
 
 const GRANTS: &str = "permissions";
 

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, members};
 use super::input::read_json;
 use super::level::{Level, Place};
 use super::names::encoded;
+use crate::answer::{Answer, members};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

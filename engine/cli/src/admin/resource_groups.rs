@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, items, size};
 use super::level::Place;
 use super::names::encoded;
 use crate::Trouble;
+use crate::answer::{Answer, items, size};
 use crate::table::cell;
 
 const ROUTE: &str = "/admin/v2/resourcegroups";

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, date, items, pairs, size};
 use super::input::{read_json, read_text};
 use super::names::{Topic, property, without_domain};
+use crate::answer::{Answer, date, items, pairs, size};
 use crate::table::cell;
 
 #[derive(clap::Subcommand)]

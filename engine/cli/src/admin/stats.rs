@@ -4,9 +4,9 @@ use anyhow::Result;
 use geminga_broker::TopicName;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, date, items, members, rate, size};
 use super::names::topic_path;
 use super::{Node, topics};
+use crate::answer::{Answer, date, items, members, rate, size};
 use crate::table::cell;
 
 /// Those of a partitioned topic are the sum over its partitions, which are listed too.

@@ -8,9 +8,9 @@ use geminga_netproto::client::MessageId;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::answer::Answer;
 use super::names::{Topic, encoded, topic_path};
 use super::{Node, peek, stats};
+use crate::answer::{Answer, members};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -163,7 +163,7 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
             let path = named.path("/replicatedSubscriptionStatus");
             let Some(wanted) = value else {
                 let all = node.ask(Method::GET, &path)?;
-                let parts = all.as_object().into_iter().flatten();
+                let parts = members(&all);
                 let rows = parts.map(|(topic, status)| [json!(topic), status.clone()]);
                 return Ok(Answer::new(&all).table(["topic", "replicated"], rows));
             };

@@ -4,9 +4,9 @@ use anyhow::Result;
 use serde_json::json;
 use ureq::http::Method;
 
-use super::answer::{Answer, joined};
 use super::names::{Tenant, role, tenant_path};
 use super::{Node, brokers};
+use crate::answer::{Answer, joined};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

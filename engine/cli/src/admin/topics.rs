@@ -9,9 +9,9 @@ use geminga_broker::{NamespaceName, TopicName};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::answer::{Answer, items, message_id};
-use super::names::{Topic, domain, in_path, property, topic_path, without_domain};
+use super::names::{Topic, in_path, property, topic_path, without_domain};
 use super::{Node, offload, stats};
+use crate::answer::{Answer, items, message_id};
 use crate::table::cell;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -108,8 +108,13 @@ pub(super) fn run(node: &Node, command: Command) -> Result<Answer> {
         Command::Stats(Topic { topic }) => stats::show(&stats::fetch(node, &topic)?),
         Command::InternalStats(Topic { topic }) => stats::internal(node, &topic)?,
         Command::Lookup(Topic { topic }) => {
-            let path =
-                |part: &_| format!("/lookup/v2/topic/{}/{}", domain(part), without_domain(part));
+            let path = |part: &TopicName| {
+                format!(
+                    "/lookup/v2/topic/{}/{}",
+                    part.domain(),
+                    without_domain(part)
+                )
+            };
             each_partition(node, &topic, "broker", |part| {
                 Ok(cell(&node.get(&path(part))?["brokerUrl"]))
             })?

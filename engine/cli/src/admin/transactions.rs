@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::Node;
-use super::answer::{Answer, date, items, members};
 use super::names::{Topic, without_domain};
 use super::topics::partitions;
 use crate::Trouble;
+use crate::answer::{Answer, date, items, members};
 use crate::table::harmless;
 
 const ROUTE: &str = "/admin/v3/transactions";

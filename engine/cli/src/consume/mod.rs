@@ -1,5 +1,6 @@
 //! `geminga consume`: prints a topic's messages, and acknowledges each once it has been printed.
 
+mod feed;
 mod line;
 mod output;
 mod printer;
@@ -8,10 +9,10 @@ mod stored;
 
 use std::num::NonZeroU64;
 
-use anyhow::Context as _;
 use geminga_netproto::client::{ConsumerOptions, Start, SubType};
 
-use self::printer::{Feed, Printer};
+use self::feed::Feed;
+use self::printer::Printer;
 use self::schemas::Schemas;
 pub(crate) use self::stored::print_stored;
 use crate::Target;
@@ -92,9 +93,7 @@ pub fn consume(args: ConsumeArgs) -> anyhow::Result<()> {
         };
         let mut feeds = Vec::new();
         for topic in partitions {
-            let opened = client.subscribe(&topic, options.clone()).await;
-            let consumer = opened.with_context(|| format!("cannot consume from {topic:?}"))?;
-            feeds.push(Feed::new(topic, consumer));
+            feeds.push(Feed::open(client.clone(), topic, options.clone()).await?);
         }
         let schemas = Schemas::new(client, args.target.topic, args.style.little_endian);
         Printer::new(feeds, schemas, args.style, left)?.run().await

@@ -7,12 +7,11 @@ use std::task::{Context, Poll};
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use futures::FutureExt;
 use futures::future::try_join_all;
-use geminga_netproto::client::{
-    AckTarget, Assembled, Assembler, ClientError, Consumer, Delivery, Message,
-};
+use geminga_netproto::client::{AckTarget, Assembled, Assembler, ClientError, Delivery, Message};
 use geminga_netproto::pulsar::proto::MessageMetadata;
 
 use super::Style;
+use super::feed::Feed;
 use super::line::Line;
 use super::output::Output;
 use super::schemas::Schemas;
@@ -23,24 +22,6 @@ const PRINT_BYTES: usize = 16 << 10;
 /// For an entry once it is decompressed, and for all the chunks that await the rest of their
 /// messages. Stock clients batch 128 KiB, so one that claims more than this is likelier a bomb.
 pub(super) const BODY_BYTES_MAX: usize = 128 << 20;
-
-/// One partition.
-pub struct Feed {
-    topic: String,
-    consumer: Consumer,
-    /// What to acknowledge once the output has been printed.
-    gathered: Vec<AckTarget>,
-}
-
-impl Feed {
-    pub fn new(topic: String, consumer: Consumer) -> Self {
-        Self {
-            topic,
-            consumer,
-            gathered: Vec::new(),
-        }
-    }
-}
 
 pub struct Printer {
     feeds: Vec<Feed>,
@@ -105,6 +86,7 @@ impl Printer {
             match next {
                 Some(Ok(delivery)) => self.gather_entry(delivery).await?,
                 Some(Err(error @ ClientError::BadEntry { .. })) => self.pass_over(error.into())?,
+                Some(Err(ClientError::ClosedByBroker)) => self.feeds[self.turn].follow().await?,
                 Some(Err(error)) => return Err(error.into()),
                 None => return self.print().await,
             }
@@ -116,7 +98,7 @@ impl Printer {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Delivery, ClientError>>> {
         for _ in 0..self.feeds.len() {
             self.turn = (self.turn + 1) % self.feeds.len();
-            if let Poll::Ready(next) = self.feeds[self.turn].consumer.poll_delivery(cx) {
+            if let Poll::Ready(next) = self.feeds[self.turn].poll_delivery(cx) {
                 return Poll::Ready(Some(next));
             }
         }
@@ -132,10 +114,7 @@ impl Printer {
 
     async fn print(&mut self) -> Result<()> {
         self.output.print().await.context("cannot print")?;
-        for feed in self.feeds.iter_mut().filter(|it| !it.gathered.is_empty()) {
-            feed.consumer.ack(feed.gathered.drain(..))?;
-        }
-        Ok(())
+        Ok(self.feeds.iter_mut().try_for_each(Feed::ack_gathered)?)
     }
 
     async fn gather_entry(&mut self, delivery: Delivery) -> Result<()> {

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use self::file::Backup;
 use crate::Trouble;
-use crate::admin::answer::{Answer, date};
+use crate::answer::{Answer, date};
 
 #[derive(clap::Subcommand)]
 pub enum MetadataCommand {

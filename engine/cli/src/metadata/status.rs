@@ -9,7 +9,7 @@ use geminga_coord::Metadata;
 use geminga_ledger_client::restore::{Difference, Fate, Finding, Restore, Roll, Stage, Verdict};
 use serde_json::{Value, json};
 
-use crate::admin::answer::{Answer, date, joined, size};
+use crate::answer::{Answer, date, joined, size};
 
 /// Each state of a ledger, with what it means for the operator.
 type State = (&'static str, &'static str);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use geminga_broker::{java_string_hash, murmur};
 use geminga_netproto::pulsar::proto::{CompressionType, EncryptionKeys, KeyValue};
 use geminga_shard::random;
 use serde::Deserialize;
@@ -19,11 +20,8 @@ pub(super) const CODECS: &[(&str, CompressionType)] = &[
     ("SNAPPY", CompressionType::Snappy),
 ];
 
-#[derive(Clone, Copy)]
-pub(super) enum Hashing {
-    JavaString,
-    Murmur,
-}
+/// Of a key, to choose its partition.
+type Hash = fn(&str) -> u32;
 
 #[derive(Clone, Copy)]
 pub(super) struct Batching {
@@ -39,7 +37,7 @@ pub(crate) struct Options {
     pub(super) pending_max: usize,
     pub(super) batching: Option<Batching>,
     pub(super) is_round_robin: bool,
-    pub(super) hashing: Hashing,
+    pub(super) hash: Hash,
     pub(super) codec: CompressionType,
     /// Those that the client itself has encrypted its payloads with.
     pub(super) encryption_keys: Vec<EncryptionKeys>,
@@ -68,9 +66,9 @@ impl Options {
         let before_first = query.number("initialSequenceId", -1..=i64::MAX - 1)?;
         let send_timeout = query.millis("sendTimeoutMillis")?;
         let routing = [("SinglePartition", false), ("RoundRobinPartition", true)];
-        let hashing = [
-            ("JavaStringHash", Hashing::JavaString),
-            ("Murmur3_32Hash", Hashing::Murmur),
+        let hashes: [(_, Hash); 2] = [
+            ("JavaStringHash", java_string_hash),
+            ("Murmur3_32Hash", |key| murmur(key.as_bytes())),
         ];
         let keys = query.base64("encryptionKeys").map(|text| parse_keys(&text));
         let options = Self {
@@ -86,7 +84,7 @@ impl Options {
             },
             batching: is_batching.then_some(batching),
             is_round_robin: query.choice("messageRoutingMode", &routing)?,
-            hashing: query.choice("hashingScheme", &hashing)?,
+            hash: query.choice("hashingScheme", &hashes)?,
             codec: query.choice("compressionType", CODECS)?,
             encryption_keys: keys.transpose()?.unwrap_or_default(),
             chunks: false,

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{LocalBoxFuture, join_all};
-use geminga_broker::{TopicName, murmur};
+use geminga_broker::TopicName;
 use geminga_netproto::client::Client;
 use geminga_shard::{random, time};
 
 use super::lane::{Lane, Letter, Report};
-use super::options::{Hashing, Options};
+use super::options::Options;
 use crate::Refusal;
 use crate::alarm::Alarm;
 use crate::site::Site;
@@ -73,7 +73,7 @@ impl<T: 'static> Publisher<T> {
     pub fn push(&mut self, letter: Letter, tag: T) {
         let options = &self.source.options;
         let index = match &letter.metadata.partition_key {
-            Some(key) => hash(options.hashing, key) as usize % self.lanes.len(),
+            Some(key) => (options.hash)(key) as usize % self.lanes.len(),
             None => {
                 if options.is_round_robin && !self.lanes[self.turn].is_gathering() {
                     self.turn = (self.turn + 1) % self.lanes.len();
@@ -106,28 +106,5 @@ impl<T: 'static> Publisher<T> {
     /// Returns once the brokers have let go of the producer's name.
     pub async fn close(self) {
         join_all(self.lanes.into_iter().map(Lane::close)).await;
-    }
-}
-
-fn hash(hashing: Hashing, key: &str) -> u32 {
-    match hashing {
-        Hashing::Murmur => murmur(key.as_bytes()),
-        Hashing::JavaString => {
-            let step = |hash: u32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
-            key.encode_utf16().fold(0, step) & i32::MAX.cast_unsigned()
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keys_hash_as_in_java() {
-        assert_eq!(hash(Hashing::JavaString, "hello"), 99_162_322);
-        // Two UTF-16 units, and a string whose hash is the least `int`.
-        assert_eq!(hash(Hashing::JavaString, "😀"), 1_772_899);
-        assert_eq!(hash(Hashing::JavaString, "polygenelubricants"), 0);
     }
 }

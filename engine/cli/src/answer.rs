@@ -1,16 +1,13 @@
 //! What a command has to say, to a person and to a program.
 
 use std::io::{self, ErrorKind, Write};
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
+use crate::dates;
 use crate::table::{Table, cell, harmless};
-
-/// The end of the year 9999, after which a date has no RFC 3339 form.
-const DATE_MS_MAX: u64 = 253_402_300_799_999;
 
 pub struct Answer {
     json: Value,
@@ -134,9 +131,7 @@ pub fn rate(per_second: &Value) -> Value {
 
 /// Pulsar writes 0 for no time.
 pub fn date(time_ms: &Value) -> Value {
-    let time_ms = time_ms.as_u64().filter(|it| (1..=DATE_MS_MAX).contains(it));
-    let time = time_ms.map(|it| UNIX_EPOCH + Duration::from_millis(it));
-    json!(time.map(|it| humantime::format_rfc3339_seconds(it).to_string()))
+    json!((time_ms.as_u64().filter(|&it| it > 0)).and_then(dates::in_seconds))
 }
 
 pub fn joined(names: &Value) -> Value {
