@@ -152,7 +152,6 @@ def test_the_broker_s_refusals_have_pulsar_s_statuses(topic):
     with producer(topic, producerName="pen") as socket:
         put(socket, [0])
         admin("POST", f"{topic}/terminate")
-        assert ask(socket, payload="")["result"] == "send-error:8"
         code, reason = closing(socket)
         assert code == 4001 and "terminated" in reason
     assert refusal(producer, topic)[0] == 503

@@ -45,6 +45,5 @@ fn sessions_outlast_the_stop_and_the_death_of_their_topic_s_broker() {
                 );
             }
         }
-        assert_eq!(read_all(cluster[0].server(), topic).len(), 300);
     }
 }

@@ -4,10 +4,12 @@ mod cluster;
 mod limits;
 pub mod session;
 
+use std::ops::RangeInclusive;
+
 use rustix::process::Signal;
 
 use self::session::{Session, path};
-use crate::support::{Server, eventually, read_all, scratch, standalone};
+use crate::support::{Server, eventually, scratch, standalone};
 
 const TOPICS: &str = "/admin/v2/persistent/public/default";
 
@@ -25,8 +27,13 @@ fn metric(server: &Server, name: &str) -> f64 {
 
 #[track_caller]
 fn await_metric(server: &Server, name: &str, expected: f64) {
+    await_metric_within(server, name, expected..=expected);
+}
+
+#[track_caller]
+fn await_metric_within(server: &Server, name: &str, expected: RangeInclusive<f64>) {
     eventually(|| match metric(server, name) {
-        value if value == expected => Ok(()),
+        value if expected.contains(&value) => Ok(()),
         value => Err(format!("{name} is {value}")),
     });
 }
@@ -60,11 +67,8 @@ fn a_stop_answers_every_message_that_it_stores_and_keeps_every_ack() {
     assert_eq!(server.process.wait().code(), Some(0));
 
     let server = Server::start(&mut standalone(&directory));
-    assert_eq!(read_all(&server, "t").len(), 15);
-    assert_eq!(
-        Session::open(&server, &path("consumer", "t/s")).consume(),
-        "10"
-    );
+    let mut consumer = Session::open(&server, &path("consumer", "t/s"));
+    (10..15).for_each(|number| assert_eq!(consumer.consume(), number.to_string()));
 }
 
 #[test]

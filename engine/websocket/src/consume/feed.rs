@@ -61,7 +61,7 @@ impl Feed {
             }
             _ => plan.after,
         };
-        Ok(Self {
+        let mut feed = Self {
             client,
             plan,
             topic,
@@ -74,7 +74,10 @@ impl Feed {
             acks: Vec::new(),
             unconfirmed: VecDeque::new(),
             repeats: BTreeSet::new(),
-        })
+        };
+        // Before the client hears that it is attached, and so may expect what is published next.
+        feed.grant(0, 0);
+        Ok(feed)
     }
 
     pub fn consumer(&self) -> Option<&Consumer> {
@@ -123,7 +126,11 @@ impl Feed {
 
     /// Lets the broker send up to `room` messages ahead, if those come to about `bytes` at most.
     pub fn grant(&mut self, room: usize, bytes: usize) {
-        let wanted = room.min((bytes / self.message_bytes).max(1)) as i64;
+        let wanted = match self.topic.is_persistent() {
+            true => room.min((bytes / self.message_bytes).max(1)),
+            // What it has no permit for is dropped.
+            false => self.plan.window,
+        } as i64;
         if let Some(consumer) = self.link.get()
             && wanted > 0
             && self.permits <= wanted / 2
