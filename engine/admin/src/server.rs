@@ -114,9 +114,10 @@ pub async fn serve(
                 // A streamed answer ends in a small write. If this fails, so will the first read.
                 let _ = stream.set_nodelay(true);
                 let (router, nodes, seats) = (router.clone(), nodes.clone(), seats.clone());
+                let stop = stop.clone();
                 tokio::spawn(async move {
                     let opening = in_time(&seats, open(stream, acceptor, nodes)).await;
-                    follow(opening, client, router).await;
+                    follow(opening, client, router, stop).await;
                     drop(seat);
                 });
             }
@@ -188,11 +189,11 @@ async fn in_time<T>(
     }
 }
 
-async fn follow(opening: io::Result<Opening>, client: SocketAddr, router: Router) {
+async fn follow(opening: io::Result<Opening>, client: SocketAddr, router: Router, stop: Stop) {
     match opening {
-        Ok(Opening::Plain(stream)) => converse(stream, client, router, None).await,
+        Ok(Opening::Plain(stream)) => converse(stream, client, router, None, stop).await,
         Ok(Opening::Secured(stream, secured)) => {
-            converse(stream, client, router, Some(secured)).await
+            converse(stream, client, router, Some(secured), stop).await
         }
         Ok(Opening::NotTls(stream)) => {
             let refusal = Router::new().fallback(async || {
@@ -200,7 +201,7 @@ async fn follow(opening: io::Result<Opening>, client: SocketAddr, router: Router
                 let error = ApiError::new(StatusCode::BAD_REQUEST, reason);
                 ([(header::CONNECTION, "close")], error)
             });
-            let answer = converse(stream, client, refusal, None);
+            let answer = converse(stream, client, refusal, None, stop);
             let _ = timeout(Acceptor::CROWDED_HANDSHAKE_TIME_MAX, answer).await;
         }
         Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -215,6 +216,7 @@ async fn converse(
     client: SocketAddr,
     router: Router,
     secured: Option<Secured>,
+    stop: Stop,
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
@@ -234,12 +236,13 @@ async fn converse(
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
     let mut connection = pin!(connection);
-    let ended = match timeout(CONNECTION_AGE, &mut connection).await {
-        Err(_) => {
+    // After a stop too, so that a client which keeps its connections, as a proxy does, goes elsewhere.
+    let ended = tokio::select! {
+        ended = &mut connection => Ok(ended),
+        _ = timeout(CONNECTION_AGE, stop.wait()) => {
             connection.as_mut().graceful_shutdown();
             timeout(CONNECTION_AGE, connection).await
         }
-        ended => ended,
     };
     debug!(%client, "HTTP connection ended: {ended:?}");
 }

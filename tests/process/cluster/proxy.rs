@@ -9,12 +9,13 @@ use geminga_netproto::client::{
     Client, ClientConfig, ConsumerOptions, Outgoing, ProducerOptions, ServerError,
 };
 use geminga_netproto::pulsar::Command;
+use geminga_netproto::pulsar::proto::command_subscribe::InitialPosition;
 use geminga_netproto::pulsar::proto::{
     CommandConnect, CommandFlow, CommandPing, CommandPong, CommandProducer, CommandSubscribe,
 };
 use rustix::process::{Signal, kill_process};
 
-use super::nodes::Cluster;
+use super::nodes::{Cluster, unhurriedly};
 use super::traffic::Traffic;
 use crate::metrics::exposition::Scrape;
 use crate::support::{
@@ -287,36 +288,63 @@ fn nothing_is_lost_as_brokers_and_proxies_stop_and_die() {
 
 #[test]
 fn a_consumer_that_does_not_read_holds_its_broker_back_and_nobody_else() {
-    const COUNT: u64 = 64;
+    // About three times what the sockets on the way can hold.
+    const COUNT: u64 = 40;
     let cluster = start();
     let proxy = cluster[PROXY].server();
-    let label = label_of(proxy, "t");
-    let stalled = [("spliced", Some(&*label)), ("switched", None)].map(|(name, label)| {
+    let (label, text) = (label_of(proxy, "t"), "x".repeat(1 << 20));
+    publish(cluster.broker(), "t", (0..COUNT).map(|_| &text));
+    for (name, label) in [("spliced", Some(&*label)), ("switched", None)] {
         let (mut socket, _) = greet(proxy, label);
         socket.subscribe(CommandSubscribe {
             topic: "t".into(),
             subscription: name.into(),
+            initial_position: Some(InitialPosition::Earliest.into()),
             ..CommandSubscribe::default()
         });
         socket.write(&encode(CommandFlow {
             consumer_id: 0,
             message_permits: 1000,
         }));
-        (name, socket)
-    });
-    let text = "x".repeat(1 << 20);
-    publish(proxy, "t", (0..COUNT).map(|_| &text));
-    let stats = proxy.get_json(&format!("{TOPICS}/t/stats"));
-    for (name, mut socket) in stalled {
-        let taken = &stats["subscriptions"][name]["msgOutCounter"];
-        assert!(
-            taken.as_u64().unwrap() < COUNT * 3 / 4,
-            "{name} took {taken}"
-        );
+        let mut samples = Vec::new();
+        let taken = unhurriedly(|| {
+            let stats = proxy.get_json(&format!("{TOPICS}/t/stats"));
+            samples.push(
+                stats["subscriptions"][name]["msgOutCounter"]
+                    .as_u64()
+                    .unwrap(),
+            );
+            match samples[..] {
+                [.., a, _, _, b] if a == b && a > 0 => Ok(a),
+                _ => Err(format!("{name} still flows: {samples:?}")),
+            }
+        });
+        assert!(taken < COUNT * 3 / 4, "{name} took {taken}");
+        publish(proxy, "other", ["passes"]);
         for _ in 0..COUNT {
             assert!(matches!(socket.receive(), Command::Message(_)));
         }
     }
+}
+
+#[test]
+fn clients_that_stall_in_a_frame_are_closed_when_memory_is_short() {
+    let mut cluster = Cluster::plan(&["coord,bookie,broker", "proxy"], &ONE_COPY);
+    cluster[1].with(&["--shards", "1", "--memory", "32MiB"]);
+    cluster.start_all();
+    let proxy = cluster[1].server();
+    let unfinished = [&500_000u32.to_be_bytes()[..], &[0; 200_000]].concat();
+    let stall = |_| {
+        let mut socket = Socket::connect(proxy.address);
+        socket.write(&unfinished);
+        socket
+    };
+    let _stalled = Vec::from_iter((0..30).map(stall));
+    publish(proxy, "t", ["x".repeat(1 << 20)]);
+    eventually(|| match proxy.process.log().concat() {
+        log if log.contains("stalled while the proxy was short of memory") => Ok(()),
+        log => Err(log),
+    });
 }
 
 /// A broker pings a producer's connection when another wants its name, and evicts it unless it answers.
@@ -394,9 +422,14 @@ fn a_proxy_is_ready_with_a_broker_keeps_to_its_limit_and_finishes_requests_as_it
         body.len()
     );
     slow.write(head.as_bytes());
+    let mut kept = Socket::dial(proxy.http_address);
+    kept.write(b"GET /status.html HTTP/1.1\r\n\r\n");
+    kept.0.read_exact(&mut [0; 12]).unwrap();
     Scrape::once(proxy, "geminga_proxy_http_requests_total", &[], 2.0);
     kill_process(proxy.process.pid(), Signal::TERM).unwrap();
     first.await_close();
+    // Brokers close theirs in the same way, which sends a proxy on to the next.
+    kept.await_close();
     slow.write(body.as_bytes());
     let mut answer = String::new();
     slow.0.read_to_string(&mut answer).unwrap();

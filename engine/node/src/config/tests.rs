@@ -91,9 +91,9 @@ fn an_unknown_key_names_its_source_and_the_nearest() {
         ("[broker]\nport = 1", "broker.port", "port"),
         ("[ssl]\nport = 1", "ssl.port", "tls.port"),
         (
-            "max_connections = 1",
-            "max_connections",
-            "broker.max_connections",
+            "auto_create_topics = true",
+            "auto_create_topics",
+            "broker.auto_create_topics",
         ),
         (
             "brokr.max_conections = 1",

@@ -94,7 +94,9 @@ impl Switchboard {
                 (self.last_read, has_read) = (index, true);
             }
         }
-        self.flush(cx)?;
+        if has_read {
+            self.flush(cx)?;
+        }
         let is_delivered = self.farewell.is_some() && self.bytes_for_brokers() == 0;
         match self.farewell.take_if(|_| is_delivered) {
             Some(hangup) => Err(hangup),
