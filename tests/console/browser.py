@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 SCREENS = Path(os.environ["CONSOLE_WORK"]) / "screens"
 FLAGS = [
     "--disable-background-networking",
+    "--disable-gpu",
     "--no-proxy-server",
     # No name is ever looked up. Those under .test stand for other sites.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",

@@ -72,6 +72,14 @@ class Deployment(Processes):
             wait_for(address, "/status.html")
         eventually(problems)
 
+    def spare_bookie(self):
+        http_port, peer_port = free_ports(2)
+        own = [f"--http-port={http_port}", f"--peer-port={peer_port}", "--shards=1", *SMALL]
+        own += [f"--data-dir={self.directory}/spare"]
+        self.launch("spare", "node", "--roles=bookie", *self.common, *own)
+        wait_for(f"{HOST}:{http_port}", "/status.html")
+        return f"{HOST}:{http_port}"
+
     def proxy(self, *flags):
         port, http_port = free_ports(2)
         own = [f"--port={port}", f"--http-port={http_port}", "--shards=1"]

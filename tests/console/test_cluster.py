@@ -8,6 +8,7 @@ import pytest
 from browser import place
 from playwright.sync_api import expect
 from pulsar.schema import AvroSchema, Long, Record, String
+from servers import eventually
 
 NO_CREATION = {"allowAutoTopicCreation": False}
 MARKUP = "<img src=x onerror=alert(1)><b>\"'&amp;"
@@ -65,17 +66,26 @@ def test_the_overview_sums_all_brokers_and_its_charts_follow(cluster, client, vi
     tab = visit(cluster.http[0], f"{place('charts')}?tab=activity")
     expect(tab.page.get_by_role("group", name="Backlog").locator("strong")).to_have_text("36")
     expect(tab.page.get_by_role("group", name="Loaded")).to_contain_text("12on 3 brokers")
-    expect(tab.card("Write latency").locator(".key strong").first).to_have_text("–")
-    for _ in range(12):
+    expect(tab.card("Write latency")).to_contain_text("No writes seen yet")
+    sent = 36
+
+    def publish_until_charted():
+        nonlocal sent
         producer.send(b"click")
-    expect(tab.card("Write latency").locator(".key strong").first).to_have_text(re.compile(r"\d"))
-    expect(tab.card("Backlog").locator(".key")).to_have_text("Unacknowledged48")
-    expect(tab.card("Rate").locator(".key strong").first).to_have_text(re.compile(r"^[1-9]"))
+        sent += 1
+        rate, latency = (
+            tab.card(title).locator(".key strong").first.inner_text()
+            for title in ("Rate", "Write latency")
+        )
+        return [] if float(rate) > 0 and latency.endswith("s") else [rate, latency]
+
+    eventually(publish_until_charted)
+    expect(tab.card("Backlog").locator(".key")).to_have_text(f"Unacknowledged{sent}")
     expect(tab.card("Backlog").locator("path.line")).to_have_attribute("d", re.compile("L"))
     expect(tab.rows("Largest backlogs")).to_have_count(5)
 
     tab.go(place("charts", "all"))
-    expect(tab.rows("Topics").locator("td").nth(4)).to_have_text("48")
+    expect(tab.rows("Topics").locator("td").nth(4)).to_have_text(str(sent))
     tab.follow("clicks")
     expect(tab.rows("Producers")).to_have_count(12)
     tab.snap("topic")
@@ -85,6 +95,8 @@ def test_the_overview_sums_all_brokers_and_its_charts_follow(cluster, client, vi
         *cluster.http
     }
     tab.snap("partitions")
+    for _ in range(12):
+        producer.send(b"click")
     tab.go("overview")
     expect(tab.rows("Busiest topics")).to_have_count(5)
     tab.snap("overview")
@@ -279,5 +291,12 @@ def test_ledgers_name_their_bookies_and_repair_is_followed(cluster, client, visi
     expect(third.locator(".badge")).to_have_text("down")
     expect(tab.card("Repair")).to_contain_text(re.compile(r"[1-9]\d* of \d+ ledgers under-repl"))
     tab.snap("bookies")
-    cluster.launch("node2")
+
+    spare = visit(cluster.spare_bookie(), "cores")
+    expect(spare.rows("Shards of This node")).to_have_count(1)
+    expect(spare.page.locator("aside nav a")).to_have_text(["Cores", "Bookies"])
+    expect(tab.card("Repair")).to_contain_text("3 of 4")
+    tab.press("Decommission", third)
+    tab.dialog.get_by_label("to confirm").fill(cluster.peers[2])
+    tab.agree("Decommission")
     expect(tab.card("Repair")).to_contain_text("Every ledger has all its copies")

@@ -79,7 +79,7 @@ export function showBookies(page) {
   const columns = [
     { title: "Bookie", kind: "wide", cell: (it) => h("span", { title: it.id }, name(it.address || it.id)) },
     { title: "State", cell: (it) => badge(it.state, toneOf(it.state)) },
-    { title: "Rack", cell: (it) => (it.rack ? name(it.rack) : muted("–")) },
+    { title: "Rack", cell: (it) => it.rack ?? muted("–") },
     { title: "Free", kind: "number", cell: (it) => (it.freeBytes === null ? "–" : bytes(it.freeBytes)) },
     { title: "Ledgers", kind: "number", cell: (it) => count(it.ledgers) },
     { title: "Incomplete", kind: "number", hint: "Ledgers of which it may lack entries", cell: (it) => count(it.incompleteLedgers) },
@@ -98,6 +98,7 @@ export function showBookies(page) {
       progress,
       h("p", { class: "verdict" }, verdict),
       bar(ledgers ? 1 - lacking / ledgers : 1, "Ledgers with all their copies", lacking ? "warn" : "good"),
+      bookies.some((it) => it.state === "down") && muted("A bookie that is down gets time to return. Then its ledgers are copied to a spare, if there is one."),
       facts([
         ["Ledgers", count(ledgers)],
         ["Time left", timeLeft(left.samples)],
@@ -115,7 +116,7 @@ export function showBookies(page) {
 function showMembers(page) {
   /** @type {Column<Member>[]} */
   const columns = [
-    { title: "Member", kind: "wide", cell: (it) => [name(it.address), " ", muted(it.note)] },
+    { title: "Member", kind: "wide", cell: (it) => [name(it.address), it.note && muted(` (${it.note})`)] },
     { title: "State", cell: (it) => badge(it.state, it.state === "leader" ? "accent" : it.state === "follower" ? "good" : "warn") },
     { title: "Lag", kind: "number", hint: "Entries behind the leader", cell: (it) => (it.lag === null ? "–" : count(it.lag)) },
     { title: "Size", kind: "number", cell: (it) => (it.sizeBytes === null ? "–" : bytes(it.sizeBytes)) },
