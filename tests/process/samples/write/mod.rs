@@ -119,10 +119,10 @@ impl Story {
             None => Outgoing::new(text.to_owned()),
         };
         self.stage.with_client(async |client| {
+            let producer = client.producer(topic, options).await.unwrap();
             if let Some(txn) = transaction {
                 client.add_topics(txn, &[topic]).await.unwrap();
             }
-            let producer = client.producer(topic, options).await.unwrap();
             let mut described = Vec::new();
             for text in entries.into_iter().map(|it| it.to_string()) {
                 let mut entry = match text.contains('|') {
