@@ -269,12 +269,14 @@ impl Socket {
         poll_fn(|cx| self.poll_flush(cx)).await?;
         let shut = poll_fn(|cx| Pin::new(&mut self.io).poll_shutdown(cx)).await;
         shut.map_err(broken)?;
-        while matches!(ending, Ending::ByServer(..)) {
+        if matches!(ending, Ending::ByClient(_)) {
+            return Ok(());
+        }
+        loop {
             self.received.clear();
             poll_fn(|cx| self.poll_fill(cx)).await?;
             geminga_shard::yield_now().await;
         }
-        Ok(())
     }
 }
 

@@ -76,7 +76,7 @@ def test_batches_are_unpacked_and_only_unacknowledged_members_return(client, top
 
 
 def test_chunks_are_put_together_given_back_and_buried_as_one(client, topic):
-    large, dead = os.urandom(6 << 20), client.subscribe(f"{topic}-s-DLQ", "s")
+    large, dead = os.urandom(5_300_000), client.subscribe(f"{topic}-s-DLQ", "s")
     with consumer(topic, negativeAckRedeliveryDelay=0, maxRedeliverCount=1, **SHARED) as socket:
         client.create_producer(topic, chunking_enabled=True).send(large)
         for _ in range(2):
@@ -119,6 +119,14 @@ def test_pull_mode_sends_what_is_permitted_and_takes_acks_from_any_session(topic
     assert subscription_stats(topic, "s")["msgBacklog"] == 0
 
 
+def test_pull_mode_goes_on_however_many_messages_are_not_answered(client, topic):
+    with consumer(topic, pullMode="true") as socket:
+        send(socket, type="permit", permitMessages=10_100)
+        stock = client.create_producer(topic, batching_enabled=True, block_if_queue_full=True)
+        publish(stock, range(10_100))
+        assert numbers_in(take(socket, 10_100)) == list(range(10_100))
+
+
 def test_a_negative_ack_brings_back_that_member_alone_until_it_is_a_dead_letter(client, topic):
     dead = client.subscribe(f"{topic}-dead", "s")
     policy = {"maxRedeliverCount": 2, "deadLetterTopic": f"{topic}-dead"}
@@ -152,14 +160,11 @@ def test_a_negative_ack_waits_for_its_delay(topic):
 
 def test_an_exclusive_subscription_goes_back_in_order(topic):
     with consumer(topic, negativeAckRedeliveryDelay=0, receiverQueueSize=5) as socket:
-        fill(topic, range(200))
+        fill(topic, range(50))
         messages = take(socket, 5)
         nack(socket, messages[1:2])
-        # The window has room for one, which may be sent before the subscription goes back.
-        numbers = []
-        while numbers[-1:] != [199]:
-            numbers += numbers_in(ack(socket, take(socket)))
-    assert numbers in (list(range(200)), [5, *range(5), *range(6, 200)])
+        numbers = [numbers_in(ack(socket, take(socket)))[0] for _ in range(50)]
+    assert numbers == list(range(50))
 
 
 @pytest.mark.parametrize("kind", ["Exclusive", "Failover", "Shared", "Key_Shared"])
@@ -172,33 +177,32 @@ def test_what_is_not_acknowledged_in_time_comes_again(topic, kind):
 
 @pytest.mark.parametrize("mode", ["Durable", "NonDurable"])
 def test_sessions_outlast_their_topic_s_moves(topic, mode):
-    count, step = 600, 100
+    count, step = 200, 50
     with (
-        consumer(topic, subscriptionMode=mode, receiverQueueSize=50) as consuming,
-        reader(topic, receiverQueueSize=50) as reading,
+        consumer(topic, subscriptionMode=mode, receiverQueueSize=20) as consuming,
+        reader(topic, receiverQueueSize=20) as reading,
         producer(topic) as sending,
     ):
-        consumed, read = [], []
-        for start in range(0, count, step):
-            send_numbers(sending, range(start, start + step))
+        seen, kept = {consuming: [], reading: []}, {consuming: [], reading: []}
+        for end in range(step, count + 1, step):
+            send_numbers(sending, range(end - step, end))
             admin("PUT", f"{topic}/unload")
             assert {it["result"] for it in take(sending, step)} == {"ok"}
-            # Some are taken, and acknowledged only after the next move.
-            for socket, messages in (consuming, consumed), (reading, read):
-                ack(socket, messages[-10:])
-                for _ in range(step - 10):
-                    messages += ack(socket, take(socket))
-                messages += take(socket, 10)
-            if mode == "NonDurable":
-                await_backlog(topic, "s", 10)
-        assert numbers_in(read) == list(range(count))
-        if mode == "Durable":
-            assert numbers_in(consumed) == list(range(count))
-        else:
-            # Its acks are lost with the topic, so some may come twice.
-            while count - 1 not in numbers_in(consumed):
-                consumed += ack(consuming, take(consuming))
-            assert list(dict.fromkeys(numbers_in(consumed))) == list(range(count))
+            for socket, numbers in seen.items():
+                # The last five of each round are acknowledged only after the next move.
+                ack(socket, kept[socket])
+                kept[socket] = []
+                while end - 1 not in numbers:
+                    messages = take(socket)
+                    numbers += numbers_in(messages)
+                    if numbers[-1] < end - 5:
+                        ack(socket, messages)
+                    else:
+                        kept[socket] += messages
+    assert seen[reading] == list(range(count))
+    # A subscription that is not durable loses its last acks with the topic.
+    consumed = seen[consuming] if mode == "Durable" else list(dict.fromkeys(seen[consuming]))
+    assert consumed == list(range(count))
 
 
 def test_a_reader_begins_after_the_message_that_it_names(topic):

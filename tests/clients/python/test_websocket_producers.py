@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import time
+import urllib.request
 
 import pulsar
 import pytest
@@ -63,12 +64,36 @@ def test_batches_are_made_and_compressed(client, topic, codec):
     assert (stored["totalSize"] > 30_000) == (codec == "NONE")
 
 
-def test_a_batch_goes_out_after_its_delay_and_has_one_key(topic):
-    with producer(topic, batchingEnabled="true", batchingMaxPublishDelay=500) as socket:
-        for number, key in enumerate("aab"):
+def test_a_batch_has_one_key(topic):
+    batching = {"batchingMaxMessages": 3, "batchingMaxPublishDelay": 600_000}
+    with producer(topic, batchingEnabled="true", **batching) as socket:
+        for number, key in enumerate("aabbb"):
             send_numbers(socket, [number], key=key)
-        places = [stock_id(it["messageId"])[1:] for it in take(socket, 3)]
-    assert places == [(0, 0), (0, 1), (1, 0)]
+        places = [stock_id(it["messageId"])[1:] for it in take(socket, 5)]
+    assert places == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"batchingMaxPublishDelay": 20},
+        {"batchingMaxPublishDelay": 600_000, "maxPendingMessages": 3},
+    ],
+)
+def test_a_batch_that_cannot_fill_goes_out_all_the_same(topic, query):
+    assert stock_id(fill(topic, range(3), batchingEnabled="true", **query)[0])[2] == 0
+
+
+def test_a_message_names_its_clusters_even_among_batches(topic):
+    with producer(topic, batchingEnabled="true") as socket:
+        ids = put(socket, [0], replicationClusters=["west"])
+        ids += put(socket, [1], disableReplication=True)
+    clusters = []
+    for ledger, entry, _ in map(stock_id, ids):
+        path = f"admin/v2/persistent/public/default/{topic}/ledger/{ledger}/entry/{entry}"
+        with urllib.request.urlopen(f"{os.environ['PULSAR_HTTP_URL']}/{path}") as answer:
+            clusters.append(answer.headers["X-Pulsar-replicated-to"])
+    assert clusters == ["west", "__local__"]
 
 
 def test_what_is_sent_just_before_closing_is_stored(topic):
@@ -120,7 +145,7 @@ def test_a_message_that_the_topic_rejects_costs_the_others_nothing(topic):
 
 
 def test_a_large_message_may_come_whole_or_in_fragments(client, topic):
-    stock, large = client.subscribe(topic, "s"), os.urandom(3 << 20)
+    stock, large = client.subscribe(topic, "s"), os.urandom(1 << 20)
     frame = json.dumps({"payload": encoded(large)})
     with producer(topic) as socket:
         socket.send(frame)

@@ -1,5 +1,7 @@
 //! A WebSocket session has the rights of its client's role, for as long as that has them.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use super::*;
 use crate::websocket::session::Session;
 
@@ -60,6 +62,24 @@ fn a_session_ends_with_its_token_or_its_grant() {
         });
         assert_eq!(session.closing(), (4005, "The token has expired".into()));
     }
+}
+
+#[test]
+fn a_session_ends_with_its_user() {
+    let directory = scratch();
+    let users = directory.path().join("users");
+    std::fs::write(&users, "writer:$apr1$7SjcQekh$xwTykor01gcFQ92E5ghg/1\n").unwrap();
+    let guarded = Guarded::start(&[&format!("--set=auth.htpasswd_file={}", users.display())]);
+    let pair = BASE64_STANDARD.encode("writer:pass: wörd of over sixteen bytes");
+    let (path, basic) = (
+        "v2/producer/persistent/acme/shop/orders",
+        format!("Basic {pair}"),
+    );
+    let mut producer =
+        Session::try_open(&guarded.server, path, &[("authorization", &*basic)]).unwrap();
+    producer.publish("by password");
+    std::fs::write(&users, "").unwrap();
+    assert_eq!(producer.closing().0, 4005);
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::io::Write;
 
-use geminga_netproto::client::{Outgoing, ProducerOptions};
+use geminga_netproto::client::{Outgoing, Prepared, ProducerOptions};
+use geminga_netproto::pulsar::proto::MessageMetadata;
+use geminga_netproto::pulsar::{compression, message};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
@@ -103,6 +105,42 @@ fn a_consumer_that_never_reads_holds_little_however_its_messages_grow() {
     });
     let sizes = (0..small + large).map(|_| consumer.consume().len());
     assert_eq!(sizes.sum::<usize>(), small * 5 + large * (256 << 10));
+}
+
+#[test]
+fn an_entry_that_cannot_be_unpacked_ends_the_session_and_stays() {
+    let directory = scratch();
+    let server = Server::start(&mut standalone(&directory));
+    for (topic, claimed_bytes, code) in [("bomb", u32::MAX, 1009), ("damaged", 7, 4007)] {
+        let mut consumer = Session::open(&server, &path("consumer", &format!("{topic}/s")));
+        let mut metadata = MessageMetadata::default();
+        let body = compression::compress(&mut metadata, b"packed");
+        metadata.uncompressed_size = Some(claimed_bytes);
+        let entry = Prepared {
+            header: &[],
+            body: &message::build(&metadata, &body),
+            sequence_id: 0,
+            highest_sequence_id: None,
+            num_messages: None,
+            is_chunk: false,
+            is_marker: false,
+            source_position: None,
+        };
+        let id = run(async {
+            let client = server.client();
+            let producer = client.producer(topic, ProducerOptions::default()).await;
+            let producer = producer.unwrap();
+            producer.send_prepared(&entry).unwrap();
+            producer.receipt().await.unwrap().id
+        });
+        let (closed_with, reason) = consumer.next().unwrap_err();
+        assert!(
+            closed_with == code && reason.contains(&id.to_string()),
+            "{reason}"
+        );
+        let stats = server.get_json(&format!("{TOPICS}/{topic}/stats"));
+        assert_eq!(stats["subscriptions"]["s"]["msgBacklog"], 1);
+    }
 }
 
 #[test]

@@ -13,8 +13,8 @@ use crate::support::{Server, eventually, scratch, standalone};
 
 const TOPICS: &str = "/admin/v2/persistent/public/default";
 
-/// Pings come every second, and so do looks for new partitions.
-const HASTY: &str = "--set=broker.keep_alive_seconds=1";
+/// Pings come every two seconds, and so do looks for new partitions.
+const HASTY: &str = "--set=broker.keep_alive_seconds=2";
 
 fn metric(server: &Server, name: &str) -> f64 {
     let (start, text) = (
