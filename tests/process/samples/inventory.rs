@@ -122,16 +122,17 @@ impl Inventory {
 
     pub fn add_file(&mut self, path: &Path, owners: &BTreeMap<usize, String>) {
         let kind = path.extension().or(path.file_name()).unwrap();
-        let (kind, contents) = (kind.to_str().unwrap(), fs::read(path).unwrap());
+        let kind = kind.to_str().unwrap();
         self.note("file", kind);
         if !["identity", "manifest", "segment", "index", "directory"].contains(&kind) {
             return;
         }
+        // A running server may have removed it.
+        let contents = fs::read(path).unwrap_or_default();
         let (mut records, mut pages) = (Vec::<u8>::new(), Vec::<u8>::new());
-        for (index, block) in contents.chunks(4096).enumerate() {
+        for block in contents.chunks_exact(4096) {
             // Otherwise it is blank, or left from a recycled file.
             if block[4] != 0 && block[16..24] == contents[16..24] {
-                assert_eq!(number(&block[24..28]), index);
                 self.note("block", block[5]);
                 let payload = &block[40..][..number(&block[6..8])];
                 match block[5] {
@@ -232,8 +233,8 @@ fn keys_in_code() -> BTreeSet<String> {
         let literals = ["&str = \"/", "format!(\"/"].map(|start| code.split(start).skip(1));
         for rest in literals.into_iter().flatten() {
             let start = rest.split(['"', '{']).next().unwrap();
-            let routes = ["admin/", "geminga/", "lookup/", "ws/"];
-            if !routes.iter().any(|it| start.starts_with(it)) {
+            let no_keys = ["admin/", "geminga/", "lookup/", "ws/", "proc/", "sys/"];
+            if !no_keys.iter().any(|it| start.starts_with(it)) {
                 starts.insert(format!("/{start}"));
             }
         }

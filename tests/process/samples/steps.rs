@@ -8,7 +8,8 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use geminga_netproto::client::{
-    AccessMode, Client, ConsumerOptions, Message, ProducerOptions, Start, SubType, TxnId,
+    AccessMode, Assembled, Assembler, Client, ConsumerOptions, Message, ProducerOptions, Start,
+    SubType, TxnId,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -274,17 +275,25 @@ impl Stage {
     fn receive(&self, topic: &str, reading: &Reading, wanted: &[String]) {
         self.with_client(async |client| {
             let consumer = client.subscribe(topic, reading.options()).await.unwrap();
-            let mut left = wanted.to_vec();
+            let (mut left, mut chunks) = (wanted.to_vec(), Assembler::new(1 << 20));
             while !left.is_empty() {
-                let found = describe(&consumer.receive().await.unwrap());
-                let anywhere = format!("* {}", found.split_once(' ').unwrap().1);
-                let place = left.iter().position(|it| *it == found || *it == anywhere);
-                let place = place.filter(|&it| it == 0 || matches!(reading, Reading::Shared(_)));
-                left.remove(place.unwrap_or_else(|| panic!("{found} came, and not {left:?}")));
+                let entry = chunks.take(0, consumer.delivery().await.unwrap());
+                if let Assembled::Whole { delivery, .. } = entry.unwrap() {
+                    for message in delivery.messages().unwrap() {
+                        tick_off(&mut left, &describe(&message), reading);
+                    }
+                }
             }
             consumer.close().await.unwrap();
         });
     }
+}
+
+fn tick_off(left: &mut Vec<String>, found: &str, reading: &Reading) {
+    let anywhere = format!("* {}", found.split_once(' ').unwrap().1);
+    let place = left.iter().position(|it| it == found || *it == anywhere);
+    let place = place.filter(|&it| it == 0 || matches!(reading, Reading::Shared(_)));
+    left.remove(place.unwrap_or_else(|| panic!("{found} came, and not {left:?}")));
 }
 
 pub fn exclusive(name: &str) -> ProducerOptions {

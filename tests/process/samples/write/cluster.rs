@@ -52,6 +52,9 @@ pub fn tale(story: &mut Story) {
     ));
     restore_an_old_backup(story);
     use_the_tools(story);
+    story.stop("one");
+    start(story, &["one"], true);
+    story.stage.perform(&whole());
     force_a_recovery(story);
 
     story.ask(r#"PUT resourcegroups/all {"publishRateInMsgs":1000}"#);
@@ -84,13 +87,16 @@ fn restore_an_old_backup(story: &mut Story) {
     story.publish("deleted", 0..3);
     let first = format!("POST {schemas}/schema {}", schema(json!([])));
     story.stage.perform(&Step::Http(first, 200, Value::Null));
+    // Its tombstone waits for the bookie that is down.
+    story.publish("buried", 0..3);
+    story.stop("three");
+    story.ask(&format!("DELETE {TOPICS}/buried"));
     story.run(&format!("metadata backup old {STORE}"));
     // The open ledger returns with all that it was given, and the later ones do not.
     restored.extend(story.publish("restored", 15..20));
     story.publish("restored", 20..25);
     story.stop("one");
     story.stop("two");
-    story.stop("three");
 
     let root = story.stage.root.clone();
     std::fs::remove_file(root.join("one/metadata.redb")).unwrap();

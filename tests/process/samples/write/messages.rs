@@ -53,17 +53,16 @@ pub fn deduplicate(story: &mut Story) -> impl FnOnce(&mut Story) + use<> {
 pub fn of_every_shape(story: &mut Story) {
     let mut plain = story.publish("plain", ["text", "key=value", "a=1|b=2|3", "", "ünïcödé"]);
     plain.extend(story.publish("plain", 0..20));
-    story.stage.with_client(async |client| {
+    let last = story.stage.with_client(async |client| {
         let producer = client.producer("plain", ProducerOptions::default());
-        let producer = producer.await.unwrap();
+        let (producer, mut last) = (producer.await.unwrap(), None);
         for chunk in Outgoing::new("in three chunks").into_chunks(5) {
-            let id = producer.publish(&chunk).await.unwrap().id;
-            plain.push(format!("{id} {}", String::from_utf8_lossy(&chunk.body)));
+            last = Some(producer.publish(&chunk).await.unwrap().id);
         }
+        last.unwrap()
     });
-    let last = plain.last().unwrap().split([':', ' ']);
-    let last = Vec::from_iter(last.take(2).map(|it| it.parse::<u64>().unwrap()));
-    let last = json!({"ledgerId": last[0], "entryId": last[1]});
+    plain.push("* in three chunks".into());
+    let last = json!({"ledgerId": last.ledger, "entryId": last.entry});
     story.expect(get(&format!("{TOPICS}/plain/lastMessageId"), last));
     story.expect_messages("plain", plain);
 
@@ -115,7 +114,8 @@ pub fn acknowledge(story: &mut Story) {
     story.ask(&format!(r#"PUT {path} {{"team":"billing"}}"#));
     story.expect(get(&path, json!({"team": "billing"})));
     let left = without(&all, &rounds.concat());
-    let backlogs = json!({"holes": {"msgBacklog": left.len()}, "through": {"msgBacklog": 14}});
+    // A batch counts as one.
+    let backlogs = json!({"holes": {"msgBacklog": 20}, "through": {"msgBacklog": 14}});
     let stats = format!("{TOPICS}/acked/stats");
     story.expect(get(&stats, json!({ "subscriptions": backlogs })));
     let readings = vec![(holes(), left), (through(), all[16..].to_vec())];

@@ -9,6 +9,7 @@ mod policies;
 mod standalone;
 mod wide;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ use serde_json::{Value, json};
 
 use super::inventory::Inventory;
 use super::steps::{Reading, Stage, Step};
-use super::{frozen, open_whole, unpack};
+use super::{files_in, frozen, open_whole, unpack};
 use crate::support::{eventually, scratch};
 
 /// Samples are dated June 2025, so that on any clock that is right they lie in the past.
@@ -84,6 +85,18 @@ impl Story {
     fn await_key(&self, name: &str, start: &str) {
         self.pause_at_key(name, start);
         kill_process(self.stage.servers[name].process.pid(), Signal::CONT).unwrap();
+    }
+
+    /// Waits until a bookie's files hold this kind of [`Inventory`].
+    fn await_kind(&self, storage: &str, kind: &str) {
+        eventually(|| {
+            let mut found = Inventory::default();
+            for path in files_in(&self.stage.root.join(storage)) {
+                found.add_file(&path, &BTreeMap::new());
+            }
+            let is_there = found.kinds.contains(kind);
+            is_there.then_some(()).ok_or(format!("there is no {kind}"))
+        });
     }
 
     fn run(&mut self, words: &str) {

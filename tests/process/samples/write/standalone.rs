@@ -144,6 +144,9 @@ fn kill_while_deleting(story: &mut Story) {
     let topic = "persistent/public/default/doomed";
     story.ask(&format!("PUT {topic}/partitions 300"));
     story.publish("doomed-partition-299", ["to be deleted"]);
+    story.publish("brief", ["deleted in the segment that took it"]);
+    story.ask("DELETE persistent/public/default/brief");
+    story.await_kind("east/storage", "record 3");
     let address = story.stage.server().http_address;
     let url = format!("http://{address}/admin/v2/{topic}/partitions");
     let deletion = std::thread::spawn(move || request("DELETE", &url, "").is_ok());

@@ -1,14 +1,10 @@
 //! A bookie with so many extents that they have overflowed its manifest into directory files, which
 //! have been merged.
 
-use std::collections::BTreeMap;
-
 use geminga_netproto::client::{Outgoing, ProducerOptions};
 
 use super::{FOREVER, Story, start};
-use crate::samples::inventory::Inventory;
 use crate::samples::steps::{Step, numbered};
-use crate::support::eventually;
 
 /// A message to each fills a segment, and so makes an extent in each.
 const PARTITIONS: u32 = 96;
@@ -48,17 +44,11 @@ pub fn tale(story: &mut Story) {
         }
     });
     story.ask("DELETE persistent/public/default/brief");
-    let storage = story.stage.root.join("wide/storage");
-    eventually(|| {
-        let mut found = Inventory::default();
-        found.add_file(&storage.join("manifest"), &BTreeMap::new());
-        let has = |kind| found.kinds.contains(kind);
-        let is_done = has("row 3") && has("row 19");
-        is_done.then_some(()).ok_or(format!("{:?}", found.kinds))
-    });
+    story.await_kind("wide/storage", "row 3");
+    story.await_kind("wide/storage", "row 19");
     story.stop("wide");
     // It is large, holds nothing, and is made anew.
-    std::fs::remove_file(storage.join("reserve")).unwrap();
+    std::fs::remove_file(story.stage.root.join("wide/storage/reserve")).unwrap();
 
     story.expect_sound("--data-dir wide");
     story.expect(start("wide", &format!("{SERVER} --shards 2")));
