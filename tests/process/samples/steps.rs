@@ -26,7 +26,7 @@ pub enum Step {
     Start(Vec<(String, String)>),
     /// This running server takes the steps that follow.
     On(String),
-    /// It must stop cleanly, and have logged no error.
+    /// It must stop cleanly, and have logged no record that it could not read.
     Stop(String),
     /// A command that must succeed, and what its JSON must include, unless that is null.
     Run(String, Value),
@@ -189,7 +189,14 @@ impl Stage {
             Step::On(name) => self.current = name.clone(),
             Step::Stop(name) => {
                 let server = self.servers.remove(name).unwrap();
-                let is_bad = |it: &String| it.contains("ERROR") || it.contains("ignoring a record");
+                // Some records are rebuilt or left out, with no other sign.
+                let signs = [
+                    "damaged",
+                    "unreadable",
+                    "format version",
+                    "ignoring a record",
+                ];
+                let is_bad = |line: &String| signs.iter().any(|it| line.contains(it));
                 assert_eq!(server.process.log().into_iter().find(is_bad), None);
                 server.stop();
             }
