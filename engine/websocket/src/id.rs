@@ -13,6 +13,8 @@ const BATCH_MESSAGES_MAX: u32 = 1 << 20;
 pub(crate) struct Id {
     pub target: AckTarget,
     pub partition: Option<u32>,
+    /// Of a chunked message, whose `target` is its last chunk.
+    pub first_chunk: Option<MessageId>,
 }
 
 impl Id {
@@ -22,6 +24,7 @@ impl Id {
             partition: self.partition.map(u32::cast_signed),
             batch_index: batch.map(|it| it.index.cast_signed()),
             batch_size: batch.map(|it| it.size.cast_signed()),
+            first_chunk_message_id: self.first_chunk.map(|id| Box::new(id.into())),
             ..id.into()
         };
         to_base64(&data.encode_to_vec())
@@ -48,6 +51,7 @@ impl Id {
         Ok(Self {
             target: AckTarget { id, batch },
             partition: data.partition().try_into().ok(),
+            first_chunk: data.first_chunk_message_id.as_deref().map(MessageId::from),
         })
     }
 }
@@ -63,7 +67,11 @@ mod tests {
         };
         let batch = batch.map(|(index, size)| BatchPosition { index, size });
         let target = AckTarget { id, batch };
-        Id { target, partition }
+        Id {
+            target,
+            partition,
+            first_chunk: None,
+        }
     }
 
     #[test]

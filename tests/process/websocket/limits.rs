@@ -2,14 +2,13 @@
 
 use std::io::Write;
 
-use geminga_netproto::client::{Outgoing, Prepared, ProducerOptions};
+use geminga_netproto::client::Prepared;
 use geminga_netproto::pulsar::proto::MessageMetadata;
 use geminga_netproto::pulsar::{compression, message};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
 use super::*;
-use crate::support::run;
 
 const MIB: f64 = (1 << 20) as f64;
 

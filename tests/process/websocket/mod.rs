@@ -6,10 +6,11 @@ pub mod session;
 
 use std::ops::RangeInclusive;
 
+use geminga_netproto::client::{Outgoing, ProducerOptions};
 use rustix::process::Signal;
 
 use self::session::{Session, path};
-use crate::support::{Server, eventually, scratch, standalone};
+use crate::support::{Server, eventually, run, scratch, standalone};
 
 const TOPICS: &str = "/admin/v2/persistent/public/default";
 
@@ -69,6 +70,35 @@ fn a_stop_answers_every_message_that_it_stores_and_keeps_every_ack() {
     let server = Server::start(&mut standalone(&directory));
     let mut consumer = Session::open(&server, &path("consumer", "t/s"));
     (10..15).for_each(|number| assert_eq!(consumer.consume(), number.to_string()));
+}
+
+#[test]
+fn no_chunk_is_stranded_by_an_ack_from_a_session_that_does_not_have_the_message() {
+    let directory = scratch();
+    let server = Server::start(&mut standalone(&directory));
+    let mut first = Session::open(&server, &path("consumer", "t/s"));
+    run(async {
+        let client = server.client();
+        let producer = client.producer("t", ProducerOptions::default()).await;
+        let producer = producer.unwrap();
+        for chunk in Outgoing::new("abcdef").into_chunks(2) {
+            producer.publish(&chunk).await.unwrap();
+        }
+    });
+    let ack = serde_json::json!({ "messageId": first.next().unwrap()["messageId"] });
+    first.close();
+    let backlog = || {
+        server.get_json(&format!("{TOPICS}/t/stats"))["subscriptions"]["s"]["msgBacklog"].clone()
+    };
+
+    let mut second = Session::open(&server, &path("consumer", "t/s?pullMode=true"));
+    second.send(ack);
+    second.close();
+    assert_eq!(backlog(), 3);
+    let mut third = Session::open(&server, &path("consumer", "t/s"));
+    assert_eq!(third.consume(), "abcdef");
+    third.close();
+    assert_eq!(backlog(), 0);
 }
 
 #[test]

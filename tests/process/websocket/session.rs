@@ -96,6 +96,12 @@ impl Session {
         String::from_utf8(payload.unwrap()).unwrap()
     }
 
+    /// Returns once the server has answered.
+    pub fn close(mut self) {
+        self.0.close(None).unwrap();
+        while !self.0.read().unwrap().is_close() {}
+    }
+
     /// Passes over the frames before it.
     pub fn closing(&mut self) -> Refusal {
         loop {

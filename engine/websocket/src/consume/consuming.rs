@@ -111,14 +111,14 @@ impl Role for Consuming {
         match Command::parse(frame)? {
             Command::Ack(id) => {
                 let origin = self.flights.remove(&id.target);
-                if let Some(origin) = origin.or_else(|| self.inflow.origin_in(id.partition)) {
+                if let Some(origin) = origin.or_else(|| self.inflow.origin_of(id)) {
                     self.inflow.ack(&origin, id.target);
                 }
             }
             Command::Nack(id) => {
                 // In push mode an unknown message has been given back already, or acknowledged.
                 let is_forgotten = self.handling.is_pulled && self.flights.count() < FLIGHTS_MAX;
-                let origin = is_forgotten.then(|| self.inflow.origin_in(id.partition));
+                let origin = is_forgotten.then(|| self.inflow.origin_of(id));
                 let due = time::now() + self.handling.nack_delay;
                 self.flights.nack(id.target, origin.flatten(), due);
             }

@@ -111,6 +111,7 @@ impl<'a> Delivered<'a> {
         let id = Id {
             target: message.into(),
             partition: entry.partition,
+            first_chunk: entry.origin.chunks.first().copied(),
         };
         Self {
             message_id: id.encode(),

@@ -22,6 +22,7 @@ use super::frame::Delivered;
 use super::options::{OnEncrypted, Plan};
 use crate::Refusal;
 use crate::ending::{Ending, Fault};
+use crate::id::Id;
 use crate::session::{FRAMES_PER_TURN, Held};
 use crate::site::Site;
 use crate::socket::Socket;
@@ -298,13 +299,13 @@ impl Inflow {
         }
     }
 
-    /// Of a message that this session does not have. An id does not say which of several topics
-    /// it is from.
-    pub fn origin_in(&self, partition: Option<u32>) -> Option<Origin> {
+    /// Of a message that this session does not have. An id says neither which of several topics it
+    /// is from nor where all its chunks are, and to acknowledge only some would strand the rest.
+    pub fn origin_of(&self, id: Id) -> Option<Origin> {
         let mut feeds = self.feeds.iter();
-        let (&feed, found) = feeds.find(|(_, feed)| partition_of(&feed.topic) == partition)?;
+        let (&feed, found) = feeds.find(|(_, feed)| partition_of(&feed.topic) == id.partition)?;
         let is_certain = matches!(&self.plan.topics, Topics::Listed(all) if all.len() == 1);
-        is_certain.then(|| Origin {
+        (is_certain && id.first_chunk.is_none()).then(|| Origin {
             feed,
             term: found.term,
             chunks: Vec::new(),

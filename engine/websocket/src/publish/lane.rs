@@ -342,6 +342,7 @@ impl<T> Entry<T> {
             let name = |id| Id {
                 target: AckTarget { id, batch },
                 partition,
+                first_chunk: None,
             };
             report(tag, outcome.clone().map(name));
         }
