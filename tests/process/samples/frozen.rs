@@ -47,7 +47,7 @@ fn extends(now: &str, then: &str) -> bool {
     })
 }
 
-/// Settings, metrics, commands and flags.
+/// Settings, our own metrics, commands and flags.
 pub fn names() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     let settings = output_of(geminga().arg("settings")).unwrap();
@@ -57,10 +57,8 @@ pub fn names() -> BTreeSet<String> {
         let code = fs::read_to_string(path).unwrap();
         let code = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
         let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let metrics = code.split('"').filter(|text| {
-            let is_ours = text.starts_with("geminga_") || text.starts_with("pulsar_");
-            is_ours && text.chars().all(is_in_name)
-        });
+        let is_ours = |text: &&str| text.starts_with("geminga_") && text.chars().all(is_in_name);
+        let metrics = code.split('"').filter(is_ours);
         names.extend(metrics.map(|name| format!("metric {name}")));
     }
     // The completions have a line for each command and each of its flags.

@@ -18,7 +18,7 @@ pub struct ProxyFigures {
 pub(super) const FAMILIES: &[Family<ProxyFigures>] = &[
     ("geminga_proxy_brokers", Gauge, "The brokers that are registered, as far as this proxy has heard.", |it| it.brokers as f64),
     ("geminga_proxy_connections", Gauge, "Connections to brokers for Pulsar and WebSocket clients, and those about to be made.", |it| it.connections as f64),
-    ("geminga_proxy_max_connections", Gauge, "The limit on those.", |it| it.connections_max as f64),
+    ("geminga_proxy_connections_limit", Gauge, "The limit on those.", |it| it.connections_max as f64),
     ("geminga_proxy_refused_connections_total", Counter, "Clients' connections that the proxy or a broker turned away.", |it| it.refused_connections as f64),
     ("geminga_proxy_dial_failures_total", Counter, "Times that a broker could not be reached, or did not answer.", |it| it.dial_failures as f64),
     ("geminga_proxy_received_bytes_total", Counter, "Bytes from Pulsar and WebSocket clients.", |it| it.received_bytes as f64),

@@ -84,9 +84,9 @@ pub(crate) struct Keys {
     pub port: u16,
     /// The port for HTTP. With 0 a free one is picked.
     pub http_port: u16,
-    /// Threads that own topics, from 1 to 256, each pinned to one of `cpus`. By default one for
-    /// each CPU, lowered to fit a container's CPU quota, `memory` and the limit on open files. It
-    /// may change between starts.
+    /// Threads that own topics, from 1 to 256. By default one for each CPU, lowered to fit a
+    /// container's CPU quota, `memory` and the limit on open files. It may change between starts.
+    /// Each is pinned to a CPU if `cpus` is set, or if no CPU is left without a shard.
     pub shards: Option<usize>,
     /// The CPUs for all threads, such as `0-3,8`. By default those that the process may use.
     pub cpus: Option<CpuList>,
