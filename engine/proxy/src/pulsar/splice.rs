@@ -122,7 +122,8 @@ impl Carrier for Splice {
     }
 
     fn tick(&mut self, before: Traffic) -> Result<bool, Hangup> {
-        Ok(!self.down.unsent.is_empty() && self.down.moved == before.sent)
+        let is_unread = !self.down.unsent.is_empty() && self.down.moved == before.sent;
+        Ok(is_unread && self.site.memory_is_short())
     }
 }
 

@@ -258,12 +258,11 @@ impl Carrier for Switchboard {
         if now == before {
             self.client.release_idle();
         }
-        let frames = &self.client.frames;
-        let owed = match frames.in_large_frame() {
-            true => LARGE_FRAME_BYTES_MIN,
-            false => u64::from(self.is_reading_client && frames.held_bytes() > 0),
-        };
+        let (frames, received) = (&self.client.frames, now.received - before.received);
+        let dawdles = frames.in_large_frame() && received < LARGE_FRAME_BYTES_MIN;
+        let is_unfinished = self.is_reading_client && frames.held_bytes() > 0 && received == 0;
         let is_unread = !self.client.queue.is_empty() && now.sent == before.sent;
-        Ok(is_unread || now.received - before.received < owed)
+        Ok((dawdles && self.site.large_frames.anyone_acquiring())
+            || ((is_unfinished || is_unread) && self.site.memory_is_short()))
     }
 }

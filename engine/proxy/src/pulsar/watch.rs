@@ -37,7 +37,7 @@ pub(super) trait Carrier {
 
     fn traffic(&self) -> Traffic;
 
-    /// Whether it has held memory for a client that has stalled since its traffic was `before`.
+    /// Whether it holds memory that others need, for a client that has stalled since `before`.
     fn tick(&mut self, before: Traffic) -> Result<bool, Hangup>;
 }
 
@@ -64,8 +64,8 @@ pub(super) async fn carry(site: &Site, mut carrier: impl Carrier) -> Hangup {
         }
         match carrier.tick(before) {
             Err(hangup) => break Some(hangup),
-            Ok(true) if site.memory_is_short() || site.large_frames.anyone_acquiring() => {}
-            Ok(_) => harmless = time::now(),
+            Ok(true) => {}
+            Ok(false) => harmless = time::now(),
         }
         if harmless.elapsed() >= HOARDING_MAX {
             break Some(Hangup::Misbehaved(
