@@ -1,5 +1,6 @@
 //! A WebSocket client that reads and answers pings only when it is asked for a frame.
 
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,7 +13,32 @@ use crate::support::{PATIENCE, Server};
 /// A status or a close code, and the reason.
 pub type Refusal = (u16, String);
 
-pub struct Session(pub WebSocket<TcpStream>);
+pub struct Session(pub WebSocket<Steady>);
+
+/// The end of an io_uring on this thread interrupts a later read, and tungstenite would give up.
+#[derive(Debug)]
+pub struct Steady(TcpStream);
+
+impl Read for Steady {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.0.read(into) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                read => return read,
+            }
+        }
+    }
+}
+
+impl Write for Steady {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// `rest` begins with a topic of `public/default`.
 pub fn path(kind: &str, rest: &str) -> String {
@@ -34,7 +60,7 @@ impl Session {
         let stream = TcpStream::connect(server.http_address).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
-        match tungstenite::client(request, stream) {
+        match tungstenite::client(request, Steady(stream)) {
             Ok((socket, _)) => Ok(Self(socket)),
             Err(HandshakeError::Failure(Error::Http(answer))) => {
                 let body = String::from_utf8_lossy(answer.body().as_deref().unwrap_or_default());
