@@ -34,7 +34,7 @@ fn sessions_are_counted_and_leave_nothing_behind() {
     assert_eq!(Session::status(&server, &producer, &[]), 503);
     assert_eq!(server.http("GET", &format!("/ws/{producer}"), "").0, 400);
     // An idle session keeps none of the room that its large frame took.
-    await_metric_within(&server, "memory_bytes", 0.0..=4096.0);
+    await_metric_within(&server, "memory_used_bytes", 0.0..=4096.0);
 
     announce(&mut open[0], u64::MAX >> 1, Some([0; 4]));
     assert_eq!(open[0].closing().0, 1009);
@@ -95,7 +95,7 @@ fn a_consumer_that_never_reads_holds_little_however_its_messages_grow() {
     let mut last = 0.0;
     eventually(|| {
         std::thread::sleep(std::time::Duration::from_millis(300));
-        let held = metric(&server, "memory_bytes");
+        let held = metric(&server, "memory_used_bytes");
         assert!(held < 4.0 * MIB, "it holds {held} bytes");
         let has_settled = std::mem::replace(&mut last, held) == held && held >= MIB;
         has_settled
@@ -153,7 +153,7 @@ fn unfinished_frames_cannot_keep_the_memory_from_others() {
         session
     };
     let stalled = Vec::from_iter((0..(limit / 4.0 / MIB) as usize - 1).map(claim));
-    await_metric_within(&server, "memory_bytes", limit - 4.0 * MIB..=limit);
+    await_metric_within(&server, "memory_used_bytes", limit - 4.0 * MIB..=limit);
     let mut honest = Session::open(&server, &producer);
     honest.publish("a small one needs no room");
     honest.publish("x".repeat(3 << 20));
@@ -163,5 +163,5 @@ fn unfinished_frames_cannot_keep_the_memory_from_others() {
         is_logged.then_some(()).ok_or("none has been closed".into())
     });
     drop((stalled, honest));
-    await_metric(&server, "memory_bytes", 0.0);
+    await_metric(&server, "memory_used_bytes", 0.0);
 }
