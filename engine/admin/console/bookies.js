@@ -21,18 +21,21 @@ import { table } from "./table.js";
  *   note: string}} Member
  */
 
+const STALLED_SAMPLES = 8;
+
 /** @param {string} state */
 export const toneOf = (state) => (state === "writable" ? "good" : ["down", "lost", "limbo"].includes(state) ? "bad" : "warn");
 
 /**
- * At the pace since the most were left.
+ * At the pace since the most were left, unless nothing has moved of late.
  * @param {Sample[]} samples
  */
 function timeLeft(samples) {
   const left = samples.map((sample) => sample.values[0] ?? 0);
   const [most, now = 0] = [Math.max(...left), left.at(-1)];
   const taken = (samples.at(-1)?.at ?? 0) - (samples[left.lastIndexOf(most)]?.at ?? 0);
-  return now > 0 && now < most && `about ${duration(Math.max(1000, (now * taken) / (most - now)))}`;
+  const isMoving = now > 0 && left.slice(-STALLED_SAMPLES).some((earlier) => earlier > now);
+  return isMoving && `about ${duration(Math.ceil((now * taken) / (most - now) / 1000) * 1000)}`;
 }
 
 /** @param {Bookie} bookie @param {() => void} then */
