@@ -2,7 +2,7 @@
 
 import pytest
 from browser import place
-from deployments import PASSWORD
+from deployments import PASSWORD, Deployment
 from playwright.sync_api import expect
 
 ORDERS = place("acme", "shop", "persistent", "orders")
@@ -108,3 +108,20 @@ def test_a_certificate_signs_in_by_itself_also_at_the_proxy(cluster, visit):
         expect(tab.page.locator(".who")).to_have_text("carol")
         tab.press("Unload")
         tab.agree("Unload topic")
+
+
+def test_an_anonymous_role_looks_round_and_is_told_where_to_sign_in(cluster, tmp_path, visit):
+    with Deployment(cluster.binary, tmp_path) as server:
+        keys = [f"token_secret_file={cluster.directory}/secret", "superuser_roles=root"]
+        server.standalone(*(f"--set=auth.{key}" for key in [*keys, "anonymous_role=guest"]))
+        server.token = cluster.token
+        server.call("POST", "/admin/v2/namespaces/public/default/permissions/guest", ["consume"])
+        tab = visit(server.http[0], place("public"))
+        tab.expected.add(401)
+        tab.follow("public/default")
+        expect(tab.card("Topics")).to_contain_text("The namespace has no topics")
+        expect(tab.go("cores").page.get_by_role("alert")).to_contain_text("Sign in to see this")
+        tab.press("Sign in")
+        tab.sign_in(cluster.token)
+        expect(tab.rows("Shards of This node")).to_have_count(2)
+        tab.page.close()
