@@ -39,7 +39,10 @@ pub async fn dial(
 async fn begin(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> Result<SendRequest<Body>, BoxError> {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    // Answers are passed on, and Java's admin client finds one header only as the broker spelt it.
+    let mut http = http1::Builder::new();
+    http.preserve_header_case(true);
+    let (sender, connection) = http.handshake(TokioIo::new(stream)).await?;
     // It ends with the sender and the last answer.
     tokio::spawn(connection.with_upgrades());
     Ok(sender)

@@ -182,6 +182,9 @@ fn http_is_answered_by_the_owner_and_leads_only_to_the_proxy() {
             (200, "1".into())
         );
 
+        let peek = format!("GET {subscription}/position/1 HTTP/1.0\r\n\r\n");
+        assert!(exchange(proxy, &peek).contains("\r\nX-Pulsar-PROPERTY: "));
+
         let (mut socket, _) = greet(proxy, None);
         socket.open_producer(&topic);
         let stats = proxy.get_json(&format!("{TOPICS}/{topic}/stats"));
