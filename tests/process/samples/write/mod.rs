@@ -87,16 +87,17 @@ impl Story {
         kill_process(self.stage.servers[name].process.pid(), Signal::CONT).unwrap();
     }
 
-    /// Waits until a bookie's files hold this kind of [`Inventory`].
+    /// Whether a bookie's files hold this kind of [`Inventory`].
+    fn holds(&self, storage: &str, kind: &str) -> bool {
+        let mut found = Inventory::default();
+        for path in files_in(&self.stage.root.join(storage)) {
+            found.add_file(&path, &BTreeMap::new());
+        }
+        found.kinds.contains(kind)
+    }
+
     fn await_kind(&self, storage: &str, kind: &str) {
-        eventually(|| {
-            let mut found = Inventory::default();
-            for path in files_in(&self.stage.root.join(storage)) {
-                found.add_file(&path, &BTreeMap::new());
-            }
-            let is_there = found.kinds.contains(kind);
-            is_there.then_some(()).ok_or(format!("there is no {kind}"))
-        });
+        eventually(|| (self.holds(storage, kind).then_some(())).ok_or(format!("no {kind}")));
     }
 
     fn run(&mut self, words: &str) {

@@ -9,8 +9,8 @@ use crate::samples::steps::{Step, numbered};
 /// A message to each fills a segment, and so makes an extent in each.
 const PARTITIONS: u32 = 96;
 
-/// With the least memory a manifest holds 1,024 rows, and these fill it twice.
-const ROUNDS: usize = 26;
+const ROW_REMOVED: &str = "row 3";
+const FILE_FREED: &str = "row 19";
 
 const SERVER: &str = "standalone --data-dir wide --port 0 --http-port 0";
 
@@ -26,14 +26,16 @@ pub fn tale(story: &mut Story) {
         "PUT persistent/public/default/wide/partitions {PARTITIONS}"
     ));
     story.publish("brief", ["deleted once a directory file lists it"]);
-    story.stage.with_client(async |client| {
+    let rounds = story.stage.with_client(async |client| {
         let mut producers = Vec::new();
         for partition in 0..PARTITIONS {
             let topic = format!("wide-partition-{partition}");
             let producer = client.producer(&topic, ProducerOptions::default());
             producers.push(producer.await.unwrap());
         }
-        for round in 0..ROUNDS {
+        // With the least memory a manifest holds 1,024 rows, so this takes two or three dozen rounds.
+        let mut round = 0;
+        while !story.holds("wide/storage", FILE_FREED) {
             for (partition, producer) in (0..).zip(&producers) {
                 let message = Outgoing::new(numbered(partition, round));
                 producer.send(&message).unwrap();
@@ -41,11 +43,12 @@ pub fn tale(story: &mut Story) {
             for producer in &producers {
                 producer.receipt().await.unwrap();
             }
+            round += 1;
         }
+        round
     });
     story.ask("DELETE persistent/public/default/brief");
-    story.await_kind("wide/storage", "row 3");
-    story.await_kind("wide/storage", "row 19");
+    story.await_kind("wide/storage", ROW_REMOVED);
     story.stop("wide");
     // It is large, holds nothing, and is made anew.
     std::fs::remove_file(story.stage.root.join("wide/storage/reserve")).unwrap();
@@ -55,7 +58,7 @@ pub fn tale(story: &mut Story) {
     story.expect(Step::Numbered {
         topic: "wide".into(),
         partitions: PARTITIONS,
-        count: ROUNDS,
+        count: rounds,
     });
     story.expect(Step::Stop("wide".into()));
     story.expect_sound("--data-dir wide");
