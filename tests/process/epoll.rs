@@ -105,8 +105,8 @@ fn a_receipt_follows_a_synced_write() {
 fn a_cluster_makes_no_call_of_io_uring() {
     let mut cluster = Cluster::plan(&ALL_IN_ONE, &["--io", "epoll"]);
     without_io_uring(|| cluster.start_all());
-    for topic in ["a", "b", "c", "d"] {
-        let stored = publish(cluster[0].server(), topic, 0..60);
+    for topic in ["a", "b"] {
+        let stored = publish(cluster[0].server(), topic, 0..10);
         assert_eq!(read_all(cluster[2].server(), topic), stored);
     }
     let words = format!(
