@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::ConnectInfo;
-use axum::http::{Request, StatusCode, header};
+use axum::http::{HeaderValue, Request, StatusCode, header};
+use axum::response::Response;
 use bytes::Bytes;
+use futures::TryFutureExt;
 use futures::channel::oneshot;
 use futures::future::OptionFuture;
 use geminga_auth::Authenticator;
@@ -218,7 +220,15 @@ async fn converse(
     secured: Option<Secured>,
     stop: Stop,
 ) {
-    let router = TowerToHyperService::new(router);
+    let (router, began) = (TowerToHyperService::new(router), Instant::now());
+    // A busy client is told in an answer, or its next request could cross the close and be lost.
+    let warn_if_old = move |mut answer: Response| {
+        let is_old = began.elapsed() >= CONNECTION_AGE - HEAD_TIMEOUT;
+        if is_old && answer.status() != StatusCode::SWITCHING_PROTOCOLS {
+            (answer.headers_mut()).insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        answer
+    };
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(client));
         if let Some(mut secured) = secured.clone() {
@@ -227,7 +237,7 @@ async fn converse(
             }
             request.extensions_mut().insert(secured);
         }
-        router.call(request.map(Drained::new))
+        router.call(request.map(Drained::new)).map_ok(warn_if_old)
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
