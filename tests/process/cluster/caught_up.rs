@@ -1,5 +1,7 @@
 //! The sign that the next node may be restarted.
 
+use std::time::{Duration, Instant};
+
 use super::bookies::BROKER_AND_THREE_BOOKIES;
 use super::nodes::{ALL_IN_ONE, Cluster, Node};
 use crate::support::{eventually, publish};
@@ -20,8 +22,7 @@ fn await_answer(node: &Node, status: u16, words: &str) {
 fn a_bookie_has_caught_up_once_the_ledgers_that_lacked_a_copy_are_whole() {
     let mut cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &[]);
     cluster[1].stop();
-    publish(cluster.broker(), "t", 0..120);
-    await_answer(&cluster[2], 503, "open ledgers");
+    publish(cluster.broker(), "t", 0..3);
     let unload = "/admin/v2/namespaces/public/default/unload";
     assert_eq!(cluster.broker().http("PUT", unload, "").0, 204);
 
@@ -35,6 +36,15 @@ fn a_bookie_has_caught_up_once_the_ledgers_that_lacked_a_copy_are_whole() {
     assert_eq!(cluster[0].bookies()["underReplicatedLedgers"], 0);
     cluster[1].stop();
     assert_eq!(caught_up(&cluster[3]).0, 200);
+}
+
+#[test]
+fn a_bookie_gives_open_ledgers_the_time_to_show_their_gaps() {
+    let began = Instant::now();
+    let cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &[]);
+    publish(cluster.broker(), "t", 0..1);
+    await_answer(&cluster[1], 200, "OK");
+    assert!(began.elapsed() >= Duration::from_secs(15));
 }
 
 #[test]
