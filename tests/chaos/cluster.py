@@ -22,6 +22,7 @@ from support import Failure, fetch, fetch_json, say, wait_until
 class Options:
     seed: int
     seconds: float
+    rate: int
     transport: str
     store: str
     settings: dict[str, str]

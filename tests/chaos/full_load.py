@@ -1,22 +1,19 @@
 """Three nodes under all the load that they can take, on two cores, must take nobody for dead."""
 
-import json
 import os
 import shutil
 import signal
-import subprocess
 import time
 from collections import Counter
 from pathlib import Path
 
 from cluster import Cluster, Options, Server, all_in_one
+from generator import Generator
 from measurements import Targets, load, owner_of
 from support import Failure, fetch, say, wait_until
 
 CORES = 2
-# Topics, each with a producer and a consumer. Half take batches, which load the disk and the
-# sockets; the others take single small messages, which load the shards.
-TOPICS_EACH = 12
+# Batches load the disk and the sockets, and single small messages load the shards.
 SHAPES = {"batched": ["--size=1KiB", "--batch-bytes=128KiB"], "single": ["--size=100B"]}
 SETTINGS = {
     # Several ledgers roll over and are deleted each second, which keeps the disk from filling.
@@ -72,30 +69,9 @@ def ticks(cores: list[int]) -> tuple[int, int, int]:
     return sum(row[3] for row in rows), sum(row[4] for row in rows), sum(map(sum, rows))
 
 
-class Generator:
-    """`geminga perf run`, flat out. It fails if a confirmed message does not arrive."""
-
-    def __init__(self, cluster: Cluster, options: Options, shape: str) -> None:
-        self.shape = shape
-        self._output = options.directory / f"{shape}.json"
-        self._log = options.directory / f"{shape}.log"
-        command = [
-            *("setpriv", "--pdeathsig", "KILL", os.environ["SERVER_BINARY"], "perf", "run"),
-            f"--url=pulsar://{cluster.having('broker')[0].host.address}:6650",
-            *(f"--topic={shape}", f"--topics={TOPICS_EACH}", *SHAPES[shape]),
-            *(f"--duration={options.seconds}s", "--timeout=2m", "--json"),
-        ]
-        with self._output.open("wb") as output, self._log.open("wb") as log:
-            self.process = subprocess.Popen(command, stdout=output, stderr=log)
-
-    def report(self) -> dict:
-        if self.process.returncode != 0:
-            raise Failure(f"the {self.shape} load failed: {self._log.read_text()[-1000:]}")
-        return json.loads(self._output.read_text())
-
-
 def flood(cluster: Cluster, options: Options) -> dict[str, dict]:
-    generators = [Generator(cluster, options, shape) for shape in SHAPES]
+    length = f"--duration={options.seconds}s"
+    generators = [Generator(cluster, options, it, [*SHAPES[it], length]) for it in SHAPES]
     try:
         while running := [it for it in generators if it.process.poll() is None]:
             for ended in (it for it in generators if it not in running):
@@ -107,7 +83,7 @@ def flood(cluster: Cluster, options: Options) -> dict[str, dict]:
         for generator in generators:
             generator.process.kill()
             generator.process.wait()
-    return {generator.shape: generator.report() for generator in generators}
+    return {generator.name: generator.report() for generator in generators}
 
 
 def freeze(cluster: Cluster, topic: str, expected: list[str]) -> None:

@@ -17,6 +17,7 @@ from failover import failover
 from faults import faults
 from full_load import full_load
 from geo import geo
+from rolling_restart import rolling_restart
 from stores import STORES
 from support import Failure, say
 from wipe import wipe
@@ -29,15 +30,16 @@ SCENARIOS = {
     "failover": (failover, 120),
     "full-load": (full_load, 600),
     "wipe": (wipe, 30),
+    "rolling-restart": (rolling_restart, 30),
     "frozen-bookie": (measurements.frozen_bookie, 300),
     "metadata-down": (measurements.metadata_down, 60),
     "metadata-speed": (measurements.metadata_speed, 20),
 }
 
 
-def duration(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("expected a whole number of seconds, from 1")
+        raise argparse.ArgumentTypeError("expected a whole number, from 1")
     return int(text)
 
 
@@ -49,7 +51,7 @@ def setting(text: str) -> tuple[str, str]:
 
 
 def parse() -> argparse.Namespace:
-    listed = [f"  {name:14} {run.__doc__} ({time} s)" for name, (run, time) in SCENARIOS.items()]
+    listed = [f"  {name:15} {run.__doc__} ({time} s)" for name, (run, time) in SCENARIOS.items()]
     parser = argparse.ArgumentParser(
         prog="tests/chaos/run",
         # `run` looks for --store too.
@@ -59,7 +61,8 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("scenario", choices=SCENARIOS, metavar="SCENARIO")
     add = parser.add_argument
-    add("--seconds", type=duration, help="how long the faults last")
+    add("--seconds", type=positive, help="how long the faults last")
+    add("--rate", type=positive, default=20_000, help="of rolling-restart's heavy load (20000)")
     add("--store", choices=STORES, default="coord", help="of the metadata (coord)")
     add("--transport", choices=["tcp", "tls", "quic"], default="tcp", help="of the links (tcp)")
     add("--seed", type=int, default=random.randrange(1 << 32), help="repeats choices, not timing")
@@ -79,6 +82,7 @@ def main() -> int:
     options = Options(
         seed=arguments.seed,
         seconds=arguments.seconds or seconds,
+        rate=arguments.rate,
         transport=arguments.transport,
         store=arguments.store,
         settings=dict(arguments.set or []),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pulsar
-from cluster import Cluster, Options
+from cluster import Cluster, Options, Server
 from history import History, Message, MessageId, Outcome, Send, Subscription, violations
 from support import PATIENCE_SECONDS, Failure, say, wait_until
 
@@ -85,7 +85,8 @@ class Workload:
         self._cluster = cluster
         self._directory = options.directory
         self._random = random.Random(options.seed)
-        self._client = self._connect()
+        # By their service URLs.
+        self._clients: dict[str, Any] = {}
         self._producers: list[Producer] = []
         # The client closes a consumer that nothing refers to.
         self._consumers: list[Any] = []
@@ -93,15 +94,19 @@ class Workload:
         self._stopping = threading.Event()
         self._pacer: threading.Thread | None = None
 
-    def _connect(self) -> Any:
+    def _connect(self, url: str) -> Any:
         log = pulsar.FileLogger(pulsar.LoggerLevel.Info, str(self._directory / "clients.log"))
-        return pulsar.Client(self._cluster.service_url(), logger=log)
+        return pulsar.Client(url, logger=log)
 
-    def add_topic(self, topic: str, styles: list[Style], kept: bool = True) -> None:
+    def add_topic(
+        self, topic: str, styles: list[Style], kept: bool = True, through: Server | None = None
+    ) -> None:
         """A kept topic has a subscription that acks nothing, so that it can be read at the end."""
+        url = f"pulsar://{through.host.address}:6650" if through else self._cluster.service_url()
+        client = self._clients[url] = self._clients.get(url) or self._connect(url)
         history = self.histories[topic] = History()
         if kept:
-            self._client.subscribe(topic, "keeper").close()
+            client.subscribe(topic, "keeper").close()
             self._kept.append(topic)
         for name, kind, consumers in [
             ("exclusive", pulsar.ConsumerType.Exclusive, 1),
@@ -111,10 +116,10 @@ class Workload:
             history.subscriptions.append(subscription)
             listener = functools.partial(self._consume, subscription)
             for _ in range(consumers):
-                consumer = self._client.subscribe(topic, name, kind, message_listener=listener)
+                consumer = client.subscribe(topic, name, kind, message_listener=listener)
                 self._consumers.append(consumer)
         for number, style in enumerate(styles):
-            self._producers.append(Producer(self._client, topic, f"p{number}", style, history))
+            self._producers.append(Producer(client, topic, f"p{number}", style, history))
 
     @staticmethod
     def _consume(subscription: Subscription, consumer: Any, received: Any) -> None:
@@ -172,7 +177,7 @@ class Workload:
             producer.close()
         self._cluster.kill()
         self._cluster.start()
-        fresh = self._connect()
+        fresh = self._connect(self._cluster.service_url())
         for topic in self._kept:
             self._read_all(fresh, topic)
         try:
@@ -181,7 +186,8 @@ class Workload:
                     drained = functools.partial(self._is_drained, history, each)
                     wait_until(drained, f"subscription {each.name} of {topic} to get everything")
         finally:
-            self._client.shutdown()
+            for client in self._clients.values():
+                client.shutdown()
             self._judge()
 
     def _is_drained(self, history: History, subscription: Subscription) -> bool:
