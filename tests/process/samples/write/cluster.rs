@@ -3,8 +3,9 @@
 
 use serde_json::{Value, json};
 
+use super::messages::take;
 use super::{FOREVER, SMALL, Story, get};
-use crate::samples::steps::Step;
+use crate::samples::steps::{Reading, Step};
 use crate::support::{Process, eventually, segments};
 
 const STORE: &str = "--metadata coord://{host}:13181 --cluster-name sample";
@@ -16,6 +17,7 @@ const NODES: [(&str, &str); 3] = [
     ("two", "--roles bookie --peer-port 13182"),
     ("three", "--roles bookie --peer-port 13183"),
 ];
+const LEASES_EXPIRED: &str = "Entry of kind 6";
 const MOVED: &str = "--journal-dir two/journal";
 
 fn nodes(names: &[&str], flags: &str, is_moved: bool) -> Step {
@@ -52,9 +54,7 @@ pub fn tale(story: &mut Story) {
     ));
     restore_an_old_backup(story);
     use_the_tools(story);
-    story.stop("one");
-    start(story, &["one"], true);
-    story.stage.perform(&whole());
+    stop_with_a_topic_open(story);
     force_a_recovery(story);
 
     story.ask(r#"PUT resourcegroups/all {"publishRateInMsgs":1000}"#);
@@ -62,8 +62,8 @@ pub fn tale(story: &mut Story) {
     let mut degraded = story.publish("degraded", 0..5);
     story.stop("three");
     degraded.extend(story.publish("degraded", 5..25));
-    story.await_key("one", "/groups/usage/");
-    story.await_key("one", "/chores/");
+    story.await_stored("one", "/groups/usage/");
+    story.await_stored("one", "/chores/");
     story.kill("one");
     story.kill("two");
 
@@ -87,16 +87,13 @@ fn restore_an_old_backup(story: &mut Story) {
     story.publish("deleted", 0..3);
     let first = format!("POST {schemas}/schema {}", schema(json!([])));
     story.stage.perform(&Step::Http(first, 200, Value::Null));
-    // Its tombstone waits for the bookie that is down.
-    story.publish("buried", 0..3);
-    story.stop("three");
-    story.ask(&format!("DELETE {TOPICS}/buried"));
     story.run(&format!("metadata backup old {STORE}"));
     // The open ledger returns with all that it was given, and the later ones do not.
     restored.extend(story.publish("restored", 15..20));
     story.publish("restored", 20..25);
     story.stop("one");
     story.stop("two");
+    story.stop("three");
 
     let root = story.stage.root.clone();
     std::fs::remove_file(root.join("one/metadata.redb")).unwrap();
@@ -139,6 +136,20 @@ fn use_the_tools(story: &mut Story) {
     std::fs::remove_file(story.stage.root.join("marked")).unwrap();
 }
 
+/// The node says that it is stopping, and the topic's cursor ledger gets a tombstone, which stays.
+fn stop_with_a_topic_open(story: &mut Story) {
+    let reading = || Reading::Exclusive("half".into());
+    let mut messages = story.publish("stopped", 0..2);
+    story.stage.with_client(async |client| {
+        let (consumer, first) = take(client, "stopped", reading(), 1).await;
+        consumer.ack_with_receipt(&first).await.unwrap();
+    });
+    story.stop("one");
+    start(story, &["one"], true);
+    story.stage.perform(&whole());
+    story.expect_all("stopped", vec![(reading(), messages.split_off(1))]);
+}
+
 /// It leaves a waiver, and leases that have expired.
 fn force_a_recovery(story: &mut Story) {
     let mut forced = story.publish("forced", ["on any two bookies"]);
@@ -155,6 +166,7 @@ fn force_a_recovery(story: &mut Story) {
         let (status, reason) = story.stage.http(&request);
         (status < 300).then_some(()).ok_or(reason)
     });
+    story.await_stored("one", LEASES_EXPIRED);
     start(story, &["two", "three"], true);
     story.stage.perform(&whole());
     story.expect_messages("forced", forced);

@@ -17,7 +17,7 @@ fn without(messages: &[String], places: &[usize]) -> Vec<String> {
     kept.map(|place| messages[place].clone()).collect()
 }
 
-async fn take(
+pub async fn take(
     client: &Client,
     topic: &str,
     from: Reading,

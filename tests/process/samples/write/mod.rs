@@ -64,9 +64,9 @@ impl Story {
         server.process.end_with(Signal::KILL);
     }
 
-    /// Lets the server run in short turns until its store has a key with this start, and leaves it
-    /// standing still.
-    fn pause_at_key(&self, name: &str, start: &str) {
+    /// Lets the server run in short turns until its store has this kind of [`Inventory`], or a key
+    /// with this start, and leaves it standing still.
+    fn pause_once_stored(&self, name: &str, start: &str) {
         let pid = self.stage.servers[name].process.pid();
         let (store, copy) = (self.stage.root.join(name).join("metadata.redb"), scratch());
         eventually(|| {
@@ -74,16 +74,16 @@ impl Story {
             let (copy, mut found) = (copy.path().join("copy"), Inventory::default());
             fs::copy(&store, &copy).unwrap();
             found.add_store(&copy);
-            if found.keys.iter().any(|key| key.starts_with(start)) {
+            if found.kinds.contains(start) || found.keys.iter().any(|key| key.starts_with(start)) {
                 return Ok(());
             }
             kill_process(pid, Signal::CONT).unwrap();
-            Err(format!("{name} has no key {start}"))
+            Err(format!("{name} has no {start}"))
         });
     }
 
-    fn await_key(&self, name: &str, start: &str) {
-        self.pause_at_key(name, start);
+    fn await_stored(&self, name: &str, start: &str) {
+        self.pause_once_stored(name, start);
         kill_process(self.stage.servers[name].process.pid(), Signal::CONT).unwrap();
     }
 

@@ -109,7 +109,7 @@ fn replicate(story: &mut Story) -> [Vec<String>; 2] {
         );
         story.stage.perform(&arrived);
     }
-    story.await_key("east", "/replication/stamp");
+    story.await_stored("east", "/replication/stamp");
     let status = json!({"persistent://public/geo/both": true});
     story.expect(get(
         &format!("{roaming}/replicatedSubscriptionStatus"),
@@ -150,7 +150,7 @@ fn kill_while_deleting(story: &mut Story) {
     let address = story.stage.server().http_address;
     let url = format!("http://{address}/admin/v2/{topic}/partitions");
     let deletion = std::thread::spawn(move || request("DELETE", &url, "").is_ok());
-    story.pause_at_key("east", "/doomed/");
+    story.pause_once_stored("east", "/doomed/");
     story.kill("east");
     assert!(!deletion.join().unwrap());
     let gone = format!("GET /admin/v2/{topic}-partition-299/stats");
