@@ -235,7 +235,9 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             Ok(ready) = &mut life.is_ready, if services.is_some() => {
                 let ports = ready.ports;
                 let url = |name, port: Option<u16>| port.map(|port| field::display(format!("{name}://{}", SocketAddr::new(keys.bind.0, port))));
-                drop(services.take().map(|it| it.send(Services { websocket: Some(websocket.clone()), ..ready.services })));
+                if let Some(offer) = services.take() {
+                    drop(offer.send(Services { websocket: Some(websocket.clone()), ..ready.services }));
+                }
                 if !keys.auth.is_on() && !keys.bind.0.is_loopback() {
                     warn!("listening on {} without authentication: whoever can reach it may do anything", keys.bind.0);
                 }
