@@ -64,16 +64,19 @@ impl Story {
         server.process.end_with(Signal::KILL);
     }
 
-    /// Lets the server run in short turns until its store has this kind of [`Inventory`], or a key
+    /// Lets the server run in short turns until it has stored this kind of [`Inventory`], or a key
     /// with this start, and leaves it standing still.
     fn pause_once_stored(&self, name: &str, start: &str) {
         let pid = self.stage.servers[name].process.pid();
-        let (store, copy) = (self.stage.root.join(name).join("metadata.redb"), scratch());
+        let (data, copy) = (self.stage.root.join(name), scratch());
         eventually(|| {
             kill_process(pid, Signal::STOP).unwrap();
             let (copy, mut found) = (copy.path().join("copy"), Inventory::default());
-            fs::copy(&store, &copy).unwrap();
-            found.add_store(&copy);
+            fs::copy(data.join("metadata.redb"), &copy).unwrap();
+            let owners = found.add_store(&copy);
+            for path in files_in(&data) {
+                found.add_file(&path, &owners);
+            }
             if found.kinds.contains(start) || found.keys.iter().any(|key| key.starts_with(start)) {
                 return Ok(());
             }

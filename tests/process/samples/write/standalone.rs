@@ -49,6 +49,9 @@ pub fn tale(story: &mut Story) {
     messages::delay(story);
     messages::offload(story);
     messages::transact(story, "settled", 0);
+    // These wait for a timer.
+    story.await_stored("east", "TransactionRecord of kind 3");
+    story.await_stored("east", "CoordinatorRecord with field 2");
     story.stop("west");
     story.run("metadata backup west.backup --data-dir west");
     story.stop("east");
