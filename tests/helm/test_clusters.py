@@ -120,8 +120,15 @@ def test_the_manuals_secured_cluster_outlasts_a_machine_and_a_certificate(kubern
         authentication=pulsar.AuthenticationToken(token),
     )
 
+    def census():
+        """The store may be between leaders."""
+        try:
+            return get("/geminga/v1/bookies", {"Authorization": f"Bearer {token}"})["bookies"]
+        except urllib.error.HTTPError as error:
+            assert error.code == 503
+
     def bookies():
-        return get("/geminga/v1/bookies", {"Authorization": f"Bearer {token}"})["bookies"]
+        return wait_until(census, "the list of bookies")
 
     before = {it["id"] for it in bookies()}
     kubernetes.lose_machine("geminga-bookie-1")

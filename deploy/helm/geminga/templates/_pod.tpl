@@ -12,7 +12,7 @@ metadata:
 spec:
   automountServiceAccountToken: false
   enableServiceLinks: false
-  {{- /* A broker takes up to 10 s to close its topics, and the others wait as long for it. */}}
+  {{- /* A broker takes up to 15 s to close its sessions and topics, and the others wait for it. */}}
   terminationGracePeriodSeconds: 60
   {{- range $name := list "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" }}
   {{- with get $own $name }}
