@@ -116,10 +116,15 @@ def test_an_anonymous_role_looks_round_and_is_told_where_to_sign_in(cluster, tmp
         server.standalone(*(f"--set=auth.{key}" for key in [*keys, "anonymous_role=guest"]))
         server.token = cluster.token
         server.call("POST", "/admin/v2/namespaces/public/default/permissions/guest", ["consume"])
+        server.call("PUT", "/admin/v2/persistent/public/default/news")
+        for name, status in (("other.test", 403), ("localhost", 204)):
+            guest = {"Authorization": "", "Host": name, "Origin": f"http://{name}"}
+            subscription = "/admin/v2/persistent/public/default/news/subscription/s"
+            assert server.request("PUT", subscription, headers=guest)[0] == status
         tab = visit(server.http[0], place("public"))
         tab.expected.add(401)
         tab.follow("public/default")
-        expect(tab.card("Topics")).to_contain_text("The namespace has no topics")
+        expect(tab.names("Topics")).to_have_text(["news"])
         expect(tab.go("cores").page.get_by_role("alert")).to_contain_text("Sign in to see this")
         tab.press("Sign in")
         tab.sign_in(cluster.token)

@@ -11,7 +11,7 @@ import pulsar
 import pytest
 from browser import place
 from playwright.sync_api import expect
-from pulsar.schema import JsonSchema, Record, String
+from pulsar.schema import AvroSchema, JsonSchema, Record, String
 from servers import HOST
 
 TOPICS = 2000
@@ -139,6 +139,25 @@ def test_chunked_huge_binary_and_encrypted_messages_are_shown_in_bounds(server, 
     tab.press("Show more")
     expect(tab.page.get_by_role("button", name="Show more")).to_have_count(0)
     assert tab.page.locator("pre").last.text_content() == long[: 1 << 20].decode()
+
+
+def test_a_page_ends_once_much_has_been_unpacked_and_huge_records_wait_to_be_asked(server, client):
+    class Blob(Record):
+        text = String()
+
+    options = {"schema": AvroSchema(Blob), "compression_type": pulsar.CompressionType.LZ4}
+    producer = client.create_producer("t/n/bombs", **options)
+    for size in (1, 1, 9, 9):
+        producer.send(Blob(text="x" * (size << 20)))
+    first = messages(server, "bombs")
+    rest = messages(server, "bombs", f"from={first['next']}")
+    assert [[it["size"] >> 20 for it in page["messages"]] for page in (first, rest)] == [
+        [9, 9],
+        [1, 1],
+    ]
+    assert all("too large" in it["problem"] for it in rest["messages"])
+    (alone,) = messages(server, "bombs", f"from={first['next']}&limit=1")["messages"]
+    assert alone["value"].startswith('{"text":"xxx') and "problem" not in alone
 
 
 def test_a_message_that_breaks_its_schema_is_shown_with_the_reason(server, client):

@@ -35,6 +35,8 @@ export function ask({ verb, subject, effect, fields = [], destroys = false, type
   const refusal = h("div", { class: "slot" });
   let isRunning = false;
   const arm = () => (agree.disabled = isRunning || (typed !== undefined && echo.value !== typed));
+  /** Leaving the page takes it away without closing it. */
+  const isShown = () => dialog.open && dialog.isConnected;
   /** @param {Event} event */
   const submit = async (event) => {
     event.preventDefault();
@@ -44,10 +46,10 @@ export function ask({ verb, subject, effect, fields = [], destroys = false, type
     try {
       await run();
       toast(done);
-      if (dialog.open) then?.();
+      if (isShown()) then?.();
       dialog.close();
     } catch (error) {
-      if (!dialog.open) toast(`${verb} failed: ${reasonOf(error)}`);
+      if (!isShown()) toast(`${verb} failed: ${reasonOf(error)}`);
       fill(refusal, h("p", { class: "notice bad", role: "alert" }, name(reasonOf(error))));
     }
     isRunning = false;

@@ -61,7 +61,7 @@ function particulars(message, showMore) {
   const text = format === "json" ? indented(value) : format === "base64" ? hexDump(atob(value)) : value;
   const isCut = message.truncated || properties.length > PROPERTIES_MAX;
   return [
-    problem !== undefined && h("p", { class: "notice warn" }, h("strong", {}, "Shown as bytes"), name(problem)),
+    problem !== undefined && h("p", { class: "notice warn" }, h("strong", {}, "Shown as it is stored"), name(problem)),
     h("pre", { tabindex: 0, class: format }, text || muted("Empty")),
     isCut && h("p", { class: "notice" }, `Only a part is shown, of ${bytes(message.size)}.`, showMore && button("Show more", showMore)),
     facts([

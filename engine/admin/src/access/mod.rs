@@ -131,12 +131,20 @@ pub(crate) fn proof(parts: &Parts) -> Proof {
 
 impl Gate {
     async fn admit(&self, who: Who, parts: &mut Parts) -> Result<Caller, ApiError> {
-        if !matches!(parts.method, Method::GET | Method::HEAD) {
-            origin::check_change(&parts.headers)?;
-            if let (None, Some(broker)) = (&self.authenticator, &self.broker) {
-                origin::check_name(&parts.headers, broker.identity())?;
-            }
+        if matches!(parts.method, Method::GET | Method::HEAD) {
+            return self.identify(who, parts).await;
         }
+        origin::check_change(&parts.headers)?;
+        let caller = self.identify(who, parts).await?;
+        if let Some(broker) = &self.broker
+            && caller.principal().is_none_or(|it| it.is_anonymous)
+        {
+            origin::check_name(&parts.headers, broker.identity())?;
+        }
+        Ok(caller)
+    }
+
+    async fn identify(&self, who: Who, parts: &mut Parts) -> Result<Caller, ApiError> {
         let Some(authenticator) = &self.authenticator else {
             return Ok(Caller(None));
         };

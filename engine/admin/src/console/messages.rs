@@ -1,12 +1,13 @@
 //! A page of a topic's messages, unpacked and decoded by their schemas.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
-use geminga_broker::browse::{Browse, Stretch};
+use geminga_broker::browse::{Browse, STRETCH_BYTES_MAX, Stretch};
 use geminga_broker::schema::{Schema, SchemaVersion};
 use geminga_broker::subscription::{MessageId, Target};
 use geminga_broker::{BrokerError, TopicName};
@@ -14,6 +15,7 @@ use geminga_netproto::pulsar::message;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::listings;
 use super::shown::{self, Presenter};
@@ -26,6 +28,7 @@ use crate::subscriptions::check_single;
 
 /// Each may hold some dozens of megabytes, and a processor.
 static PAGES_AT_ONCE: Semaphore = Semaphore::const_new(2);
+const TURN_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) fn routes() -> Routes<Api> {
     let path = "/geminga/v1/messages/{tenant}/{namespace}/{domain}/{topic}";
@@ -89,7 +92,9 @@ async fn page(
     };
     let backwards = query.order == Order::Newest;
     check_single(&api, &topic).await?;
-    let turn = PAGES_AT_ONCE.acquire().await;
+    let busy = |_| BrokerError::NotReady("The broker is busy showing other messages");
+    let turn = timeout(TURN_PATIENCE, PAGES_AT_ONCE.acquire());
+    let turn = turn.await.map_err(busy)?;
     let browse = Browse {
         from,
         backwards,
@@ -141,8 +146,14 @@ fn fill(
     limit: usize,
 ) -> Value {
     let (mut messages, mut next) = (Vec::new(), stretch.next.map(|id| id.to_string()));
+    let mut unpacked_bytes = 0;
     'entries: for browsed in stretch.entries {
+        if unpacked_bytes >= STRETCH_BYTES_MAX {
+            next = Some(format!("{}:{}", browsed.entry.ledger, browsed.entry.entry));
+            break;
+        }
         let entry = shown::Entry::unpack(browsed);
+        unpacked_bytes += entry.unpacked_bytes();
         let first = start.filter(|(id, _)| entry.has_id(id));
         let mut indexes = match (first.map(|(_, index)| index as usize), backwards) {
             (Some(first), true) => 0..entry.message_count().min(first + 1),

@@ -14,6 +14,13 @@ use serde_json::{Value, json};
 /// For the values of a page together, and as much again for their keys and properties.
 const PAGE_BYTES_MAX: usize = 1 << 20;
 
+/// Decoding a record takes dozens of times its size, so none is decoded of which only a small
+/// part would be shown.
+const DECODED_PER_SHOWN_MAX: usize = 2;
+
+/// Splitting a batch takes memory for each member. Stock clients put 1,000 in one.
+const BATCH_MESSAGES_MAX: i32 = 100_000;
+
 /// For a name or a reason.
 const NOTE_BYTES_MAX: usize = 1024;
 
@@ -58,6 +65,9 @@ impl Entry {
         }
         let number = metadata.chunk_id().saturating_add(1);
         let messages = match assembler.take(0, last) {
+            _ if metadata.num_messages_in_batch() > BATCH_MESSAGES_MAX => {
+                Err(format!("a batch of over {BATCH_MESSAGES_MAX} messages"))
+            }
             Ok(Assembled::Whole { delivery, .. }) => (delivery.unpack(STRETCH_BYTES_MAX))
                 .map(|(_, messages)| messages)
                 .map_err(|error| error.to_string()),
@@ -73,6 +83,17 @@ impl Entry {
             chunks,
             messages: messages.map_err(|why| (why, body)),
         }
+    }
+
+    /// What unpacking it has cost, at most. A codec stops at the size that the entry claims.
+    pub fn unpacked_bytes(&self) -> usize {
+        let members = self
+            .metadata
+            .num_messages_in_batch()
+            .clamp(1, BATCH_MESSAGES_MAX);
+        let claimed = self.metadata.uncompressed_size() as usize;
+        let decompressed = Some(claimed).filter(|&bytes| bytes <= STRETCH_BYTES_MAX);
+        decompressed.unwrap_or(0) + members as usize * size_of::<Message>()
     }
 
     pub fn has_id(&self, id: &subscription::MessageId) -> bool {
@@ -149,7 +170,7 @@ impl Presenter {
             // Without a version its producer promised no schema.
             if version.is_some() {
                 let why = cut(&why, NOTE_BYTES_MAX);
-                shown["problem"] = json!(format!("it does not decode with its schema: {why}"));
+                shown["problem"] = json!(format!("its schema was not applied: {why}"));
             }
             Decoded::Bytes(&message.payload)
         });
@@ -180,7 +201,15 @@ impl Presenter {
             let missing = || Err("the topic has no such version".to_owned());
             (version, made.unwrap_or_else(missing))
         });
-        (decoder.as_ref().map_err(String::clone))?.decode_message(message)
+        match decoder.as_ref().map_err(String::clone)? {
+            Decoder::Avro(_) | Decoder::Protobuf(_) | Decoder::KeyValue { .. }
+                if message.payload.len() + message.key.as_ref().map_or(0, String::len)
+                    > DECODED_PER_SHOWN_MAX * self.bytes_max =>
+            {
+                Err("it is too large for a page of this many messages".into())
+            }
+            decoder => decoder.decode_message(message),
+        }
     }
 
     fn put_labels(&self, shown: &mut Value, message: &Message) {
