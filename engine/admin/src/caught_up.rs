@@ -41,8 +41,10 @@ pub(crate) struct CatchingUp {
     awaited: Arc<OnceLock<watch::Receiver<Awaited>>>,
 }
 
+pub(crate) const PATH: &str = "/geminga/v1/caught-up";
+
 pub(crate) fn routes() -> Routes<CatchingUp> {
-    Routes::new().route("/geminga/v1/caught-up", get(answer), Who::Anyone)
+    Routes::new().route(PATH, get(answer), Who::Anyone)
 }
 
 async fn answer(State(node): State<CatchingUp>) -> Result<&'static str, ApiError> {

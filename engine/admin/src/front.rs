@@ -2,7 +2,7 @@
 //!
 //! The client's own headers go on as they are. What only its connection could show goes in two
 //! more, which a broker reads from a node that has shaken hands as a proxy, and from nobody else.
-//! A third has the proxy's own address, which the broker only hands back, so anyone may send it.
+//! A third has the proxy's own address. It gives no rights, so any program may send it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,7 +25,9 @@ use crate::server::Secured;
 
 const CERTIFICATE_HEADER: &str = "x-geminga-client-certificate";
 const ADDRESS_HEADER: &str = "x-geminga-client-address";
-const FACADE_HEADER: &str = "x-geminga-proxy";
+
+/// No page can have a browser send a header that begins so, and thus choose the name it is checked by.
+const FACADE_HEADER: &str = "sec-geminga-proxy";
 
 /// Where a server's clients reach it.
 #[derive(Clone)]
@@ -34,12 +36,13 @@ pub struct Facade {
     pub host: Option<String>,
     pub ports: Ports,
     pub http_ports: Ports,
+    pub is_on_loopback: bool,
 }
 
 impl Facade {
     /// Of the proxy that the request came through.
     pub(crate) fn in_front(headers: &HeaderMap) -> Option<Self> {
-        let (host, (first, tls), (http, https)) =
+        let (host, (first, tls), (http, https), is_on_loopback) =
             serde_json::from_slice(headers.get(FACADE_HEADER)?.as_bytes()).ok()?;
         Some(Self {
             host,
@@ -48,12 +51,13 @@ impl Facade {
                 first: http,
                 tls: https,
             },
+            is_on_loopback,
         })
     }
 
     fn to_header(&self) -> HeaderValue {
         let [ports, http_ports] = [self.ports, self.http_ports].map(|it| (it.first, it.tls));
-        let text = json!([self.host, ports, http_ports]).to_string();
+        let text = json!([self.host, ports, http_ports, self.is_on_loopback]).to_string();
         HeaderValue::try_from(text).expect("a host is printable")
     }
 }
@@ -85,7 +89,9 @@ pub(crate) fn routes(
             (Who::Anyone, Who::AnyRole),
         )
         .route("/{*path}", forward, Who::AnyRole);
-    let own = Routes::new().route("/status.html", get(readiness), Who::Anyone);
+    let own = Routes::new()
+        .route("/status.html", get(readiness), Who::Anyone)
+        .route(crate::caught_up::PATH, get(not_for_a_proxy), Who::Anyone);
     let gate = Gate {
         authenticator,
         broker: None,
@@ -103,6 +109,12 @@ async fn readiness(State(figures): State<Figures>) -> Result<&'static str, ApiEr
         0 => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)),
         _ => Ok("OK"),
     }
+}
+
+/// Some other node's answer would let a rolling restart go on too soon.
+async fn not_for_a_proxy() -> ApiError {
+    let reason = "This is a proxy; ask the node that was restarted, on its own HTTP port";
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, reason)
 }
 
 async fn introduce_client(State(facade): State<HeaderValue>, mut request: Request) -> Request {

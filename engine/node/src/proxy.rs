@@ -1,6 +1,7 @@
 //! Wires the proxy role, which has no peer port, lease or disk, and so shares no node with the others.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::channel::oneshot;
@@ -47,6 +48,8 @@ pub(crate) async fn live(
         connections_max: base.broker.max_connections,
         authenticator: base.authenticator.clone(),
         advertise: base.advertise.clone(),
+        is_on_loopback: base.bind.ip().is_loopback(),
+        keep_alive: Duration::from_secs(base.broker.keep_alive_seconds.into()),
         http_ports: Ports {
             first: options.http_port,
             tls: base.tls.as_ref().map(|tls| tls.https_port),

@@ -58,6 +58,9 @@ pub struct Options {
     /// The host that HTTP lookups name, instead of the one that their request was sent to.
     pub advertise: Option<String>,
     pub http_ports: Ports,
+    pub is_on_loopback: bool,
+    /// How often brokers ping a silent client.
+    pub keep_alive: Duration,
 }
 
 /// Usable from any thread and any runtime.
@@ -132,6 +135,7 @@ impl Proxy {
                 host: shared.options.advertise.clone(),
                 ports: shared.ports,
                 http_ports: shared.options.http_ports,
+                is_on_loopback: shared.options.is_on_loopback,
             },
             figures: Arc::new(move || shared.figures()),
         }
@@ -160,6 +164,11 @@ impl Shared {
             sent_bytes: counters.sent_bytes.load(Relaxed),
             http_requests: counters.http_requests.load(Relaxed),
         }
+    }
+
+    /// After this long without a byte either way, both the client and its broker have vanished.
+    fn idle_max(&self) -> Duration {
+        (10 * self.options.keep_alive).max(Duration::from_secs(300))
     }
 
     fn count_bytes(&self, received: u64, sent: u64) {

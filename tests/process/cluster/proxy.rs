@@ -22,6 +22,7 @@ use crate::support::{
     PATIENCE, Process, Server, Socket, assert_refused, encode, eventually, patiently, publish,
     request, run,
 };
+use crate::websocket::session::{Session, path};
 
 const ROLES: [&str; 4] = ["coord,bookie", "broker", "broker", "proxy"];
 const PROXY: usize = 3;
@@ -205,9 +206,44 @@ fn http_is_answered_by_the_owner_and_leads_only_to_the_proxy() {
 
     assert!(ask("GET", "/", "").1.contains("<html"));
     assert_eq!(ask("GET", &format!("{TOPICS}/missing/stats"), "").0, 404);
+    assert_eq!(ask("GET", "/geminga/v1/caught-up", "").0, 405);
     assert_eq!(ask("DELETE", "/metrics", "").0, 405);
     let huge = " ".repeat((2 << 20) + 1);
     assert_eq!(ask("PUT", "/admin/v2/tenants/huge", &huge).0, 413);
+}
+
+#[test]
+fn websocket_sessions_fill_every_broker_and_hear_of_a_brokers_stop() {
+    let flags = [&ONE_COPY[..], &["--set", "websocket.max_sessions=1"]].concat();
+    let mut cluster = Cluster::start(&ROLES, &flags);
+    let (proxy, route) = (cluster[PROXY].server(), path("producer", "t"));
+    Scrape::once(proxy, "geminga_proxy_brokers", &[], 2.0);
+    let mut sessions = [(); 2].map(|()| Session::open(proxy, &route));
+    assert_eq!(Session::status(proxy, &route, &[]), 503);
+    for session in &mut sessions {
+        session.send_text(1);
+        session.expect_ok();
+    }
+    for broker in cluster.brokers() {
+        kill_process(broker.server().process.pid(), Signal::TERM).unwrap();
+    }
+    for mut session in sessions {
+        assert_eq!(session.closing().0, 1001);
+    }
+    cluster[1].await_exit();
+}
+
+#[test]
+fn a_page_that_points_its_name_at_loopback_is_judged_by_the_proxys_name() {
+    let mut cluster = Cluster::plan(&["coord,bookie,broker", "proxy"], &ONE_COPY);
+    cluster[1].with(&["--advertise", "front.test"]);
+    cluster.start_all();
+    for (name, status) in [("front.test", "204"), ("other.test", "403")] {
+        let change = format!(
+            "PUT /admin/v2/namespaces/public/{name} HTTP/1.0\r\nHost: {name}\r\nOrigin: http://{name}\r\n\r\n"
+        );
+        assert_eq!(&exchange(cluster[1].server(), &change)[9..12], status);
+    }
 }
 
 #[test]

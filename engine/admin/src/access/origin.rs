@@ -9,6 +9,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use geminga_broker::Identity;
 
+use crate::Facade;
 use crate::error::ApiError;
 
 const FETCH_SITE: &str = "sec-fetch-site";
@@ -51,9 +52,17 @@ pub(crate) fn check_creating_read(headers: &HeaderMap) -> Result<(), ApiError> {
 }
 
 /// A server that only its own machine can reach is still within reach of any site that points its
-/// name at 127.0.0.1, and the browser then takes it for that site's own.
+/// name at 127.0.0.1, and the browser then takes it for that site's own. Behind a proxy, it is
+/// the proxy's address that counts.
 pub(crate) fn check_name(headers: &HeaderMap, identity: &Identity) -> Result<(), ApiError> {
-    if !headers.contains_key(header::ORIGIN) || !identity.address.ip().is_loopback() {
+    let (is_on_loopback, advertised) = match Facade::in_front(headers) {
+        Some(proxy) => (proxy.is_on_loopback, proxy.host),
+        None => (
+            identity.address.ip().is_loopback(),
+            identity.advertise.clone(),
+        ),
+    };
+    if !headers.contains_key(header::ORIGIN) || !is_on_loopback {
         return Ok(());
     }
     let host = (headers.get(header::HOST)).and_then(|it| Authority::try_from(it.as_bytes()).ok());
@@ -61,7 +70,7 @@ pub(crate) fn check_name(headers: &HeaderMap, identity: &Identity) -> Result<(),
         let is = |name: &str| host.eq_ignore_ascii_case(name);
         host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
             || is("localhost")
-            || identity.advertise.as_deref().is_some_and(is)
+            || advertised.as_deref().is_some_and(is)
     };
     match host.is_some_and(|it| is_own(it.host())) {
         true => Ok(()),

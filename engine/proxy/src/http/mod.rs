@@ -112,7 +112,13 @@ fn target_of(uri: &Uri) -> Uri {
 
 impl Forwarder {
     async fn ask_owner(&self, head: &mut Parts, body: &Bytes) -> Result<Response, ApiError> {
-        let mut members = self.shared.brokers.in_turn(self.lot);
+        // A session stays where it begins, so those are spread.
+        let lot = if is_upgrade(head) {
+            random::u64()
+        } else {
+            self.lot
+        };
+        let mut members = self.shared.brokers.in_turn(lot);
         for _ in 0..=REDIRECTS_MAX {
             let answer = self.ask_any(&members, head, body).await?;
             let Some(location) = redirection(&answer) else {
@@ -133,9 +139,16 @@ impl Forwarder {
         head: &Parts,
         body: &Bytes,
     ) -> Result<Response, ApiError> {
+        let mut refusal = None;
         for member in members {
             let request = || Request::from_parts(head.clone(), Body::from(body.clone()));
             match self.connections.ask(member, request).await {
+                // Another broker may have room for the session.
+                Ok(answer)
+                    if is_upgrade(head) && answer.status() == StatusCode::SERVICE_UNAVAILABLE =>
+                {
+                    refusal = Some(answer.map(Body::new));
+                }
                 Ok(answer) => return Ok(answer.map(Body::new)),
                 Err(Unanswered::NotSent) => {}
                 Err(Unanswered::Lost) if head.method.is_safe() => {}
@@ -145,10 +158,13 @@ impl Forwarder {
                 }
             }
         }
-        Err(unavailable(
-            "The proxy can reach no broker for this request; try again",
-        ))
+        refusal
+            .ok_or_else(|| unavailable("The proxy can reach no broker for this request; try again"))
     }
+}
+
+fn is_upgrade(head: &Parts) -> bool {
+    head.headers.contains_key(header::UPGRADE)
 }
 
 /// One that names no host stays with the proxy, and is the client's to follow.

@@ -1,25 +1,29 @@
 //! A WebSocket session: once the broker has agreed to it, bytes are copied both ways.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::Response;
+use futures::future::{Either, select};
 use geminga_admin::ApiError;
 use geminga_shard::Charge;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use crate::Shared;
 
 const BUFFER_BYTES: usize = 16 << 10;
 
-/// The broker pings, and its client answers, many times in this.
-const STALL_MAX: Duration = Duration::from_secs(300);
+/// For the other side to finish once one has. A socket that is closed with bytes unread is reset,
+/// which can take the last answers along.
+const LINGER: Duration = Duration::from_secs(5);
 
 pub(super) struct Tunnel {
     client: OnUpgrade,
@@ -53,31 +57,41 @@ impl Tunnel {
             };
             let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
             let (from_broker, to_broker) = tokio::io::split(TokioIo::new(broker));
+            let moved = Notify::new();
+            let count = |received, sent| {
+                shared.count_bytes(received, sent);
+                moved.notify_one();
+            };
+            let up = pin!(copy(from_client, to_broker, |bytes| count(bytes, 0)));
+            let down = pin!(copy(from_broker, to_client, |bytes| count(0, bytes)));
+            let both = async {
+                match select(up, down).await {
+                    Either::Left((_, down)) => drop(timeout(LINGER, down).await),
+                    Either::Right((_, up)) => drop(timeout(LINGER, up).await),
+                }
+            };
+            let idle =
+                async { while timeout(shared.idle_max(), moved.notified()).await.is_ok() {} };
             tokio::select! {
-                _ = copy(from_client, to_broker, |bytes| shared.count_bytes(bytes, 0)) => {}
-                _ = copy(from_broker, to_client, |bytes| shared.count_bytes(0, bytes)) => {}
+                () = both => {}
+                () = idle => {}
                 () = shared.stopping.wait() => {}
             }
         });
     }
 }
 
-/// tokio's own would wait for ever for a side that has vanished.
+/// Passes on the end too. tokio's own cannot say when bytes move.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     count: impl Fn(u64),
 ) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
-    loop {
-        let piece = async {
-            let bytes = from.read(&mut buffer).await?;
-            to.write_all(&buffer[..bytes]).await?;
-            to.flush().await.map(|()| bytes)
-        };
-        match timeout(STALL_MAX, piece).await?? {
-            0 => return timeout(STALL_MAX, to.shutdown()).await?,
-            bytes => count(bytes as u64),
-        }
+    while let Ok(bytes @ 1..) = from.read(&mut buffer).await {
+        to.write_all(&buffer[..bytes]).await?;
+        to.flush().await?;
+        count(bytes as u64);
     }
+    to.shutdown().await
 }

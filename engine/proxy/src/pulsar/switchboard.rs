@@ -27,9 +27,8 @@ const QUEUED_BYTES_MAX: usize = 512 << 10;
 /// While others wait for the memory of a large frame, this much of it must come in each second.
 const LARGE_FRAME_BYTES_MIN: u64 = 128 << 10;
 
-/// The client cannot tell that one broker has frozen, since another answers its pings. A broker that
-/// holds a client off pings it twice in this time.
-const SILENCE_MAX: Duration = Duration::from_secs(45);
+/// A broker has this long to answer a ping, however short the keep-alive interval.
+const SILENCE_MIN: Duration = Duration::from_secs(45);
 
 pub(super) struct Switchboard {
     site: Rc<Site>,
@@ -243,11 +242,14 @@ impl Carrier for Switchboard {
     }
 
     fn tick(&mut self, before: Traffic) -> Result<bool, Hangup> {
+        // The client cannot tell that one broker has frozen, since another answers its pings. A
+        // broker that holds a client off pings it twice in this time.
+        let silence_max = (self.site.shared.options.keep_alive * 3 / 2).max(SILENCE_MIN);
         let now = self.traffic();
         for line in &mut self.lines {
             if line
                 .silent_since
-                .is_some_and(|since| since.elapsed() >= SILENCE_MAX)
+                .is_some_and(|since| since.elapsed() >= silence_max)
             {
                 return Err(Hangup::Broker("did not answer a ping"));
             }

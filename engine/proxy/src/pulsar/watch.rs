@@ -13,9 +13,6 @@ use super::{Hangup, Site};
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// Ten of the usual intervals between pings. It is for when both sides have vanished.
-const IDLE_MAX: Duration = Duration::from_secs(300);
-
 /// How long a stalled client may hold memory that others need.
 const HOARDING_MAX: Duration = Duration::from_secs(3);
 
@@ -59,7 +56,7 @@ pub(super) async fn carry(site: &Site, mut carrier: impl Carrier) -> Hangup {
         let before = count(carrier.traffic());
         if before != carrier.traffic() {
             moved = time::now();
-        } else if moved.elapsed() >= IDLE_MAX {
+        } else if moved.elapsed() >= site.shared.idle_max() {
             break Some(Hangup::Misbehaved("and its broker have both fallen silent"));
         }
         match carrier.tick(before) {
