@@ -5,7 +5,7 @@
 //! right password has an allowance of its own, and all others share one.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use super::Digest;
 
@@ -16,7 +16,7 @@ const GAP_MS: u64 = 1000;
 /// Of one user. The one that was seen longest ago becomes a stranger again.
 const ADDRESSES_MAX: usize = 1024;
 
-/// The digest of a name, and an address unless that is a stranger's.
+/// An account, and an address unless that is a stranger's.
 pub(super) type Guesser = (Digest, Option<IpAddr>);
 
 #[derive(Default)]
@@ -31,15 +31,15 @@ pub(super) struct Guesses {
     /// Only those that are not whole, so there are about as many as guesses come in a gap.
     allowances: BTreeMap<Guesser, Allowance>,
     pruned_ms: u64,
-    /// For each name, when each address last showed its password.
+    /// For each account, when each address last showed its password.
     familiar: BTreeMap<Digest, BTreeMap<IpAddr, u64>>,
 }
 
 impl Guesses {
-    pub fn guesser(&self, name: Digest, from: Option<IpAddr>) -> Guesser {
-        let known = self.familiar.get(&name);
+    pub fn guesser(&self, account: Digest, from: Option<IpAddr>) -> Guesser {
+        let known = self.familiar.get(&account);
         let is_familiar = |address: &IpAddr| known.is_some_and(|it| it.contains_key(address));
-        (name, from.filter(is_familiar))
+        (account, from.map(network).filter(is_familiar))
     }
 
     /// A client that keeps trying an outdated password is not guessing.
@@ -70,13 +70,21 @@ impl Guesses {
         }
     }
 
-    pub fn note_right(&mut self, name: Digest, from: IpAddr, now_ms: u64) {
-        let addresses = self.familiar.entry(name).or_default();
-        addresses.insert(from, now_ms);
+    pub fn note_right(&mut self, account: Digest, from: IpAddr, now_ms: u64) {
+        let addresses = self.familiar.entry(account).or_default();
+        addresses.insert(network(from), now_ms);
         if addresses.len() > ADDRESSES_MAX
             && let Some((&stalest, _)) = addresses.iter().min_by_key(|&(_, seen_ms)| seen_ms)
         {
             addresses.remove(&stalest);
         }
+    }
+}
+
+/// One host may have a whole /64 of IPv6.
+fn network(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(long) => Ipv6Addr::from_bits(long.to_bits() >> 64 << 64).into(),
+        short => short,
     }
 }

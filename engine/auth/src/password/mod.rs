@@ -39,13 +39,13 @@ const REST_FACTOR: u32 = 3;
 /// So that a shard which wakes takes the core at once.
 const NICENESS: i32 = 10;
 
-/// Stands for a name, or for that with a hash and a password, under a key that never leaves this process.
+/// Stands for a user and a hash, or for those and a password, under a key that never leaves this process.
 type Digest = [u8; 32];
 
 struct Job {
     user: String,
-    /// Of `user` alone.
-    name: Digest,
+    /// Of the user and the hash, so that an old password earns no guesses at a new one.
+    account: Digest,
     password: Vec<u8>,
     hash: Hash,
     /// False if `hash` is someone else's, and is computed only to take the time.
@@ -107,8 +107,8 @@ impl Passwords {
         let job = self
             .job(user, &password[1..])
             .ok_or(Refusal::WrongPassword)?;
-        let (role, name, digest) = (job.user.clone(), job.name, job.digest);
-        let guesser = lock(&self.checks).guesses.guesser(name, from);
+        let (role, account, digest) = (job.user.clone(), job.account, job.digest);
+        let guesser = lock(&self.checks).guesses.guesser(account, from);
         if let Some(verdict) = self.submit(job, guesser, now_ms)?
             && !verdict.await.map_err(|_| Refusal::Busy)?
         {
@@ -116,7 +116,7 @@ impl Passwords {
             return Err(Refusal::WrongPassword);
         }
         if let Some(from) = from {
-            lock(&self.checks).guesses.note_right(name, from, now_ms);
+            lock(&self.checks).guesses.note_right(account, from, now_ms);
         }
         let expires_ms = None;
         Ok(Identity { role, expires_ms })
@@ -128,8 +128,8 @@ impl Passwords {
         let password = (password.len() <= PASSWORD_BYTES_MAX).then_some(password)?;
         let users = self.users.get();
         let own = users.hash_of(user);
-        let name = self.digest(&[user.as_bytes()]);
-        let hash = own.or(users.any_hash(u16::from_le_bytes([name[0], name[1]]).into()))?;
+        let lot = self.digest(&[user.as_bytes()]);
+        let hash = own.or(users.any_hash(u16::from_le_bytes([lot[0], lot[1]]).into()))?;
         let is_user = own.is_some();
         Some(Job {
             digest: self.digest(&[
@@ -139,7 +139,7 @@ impl Passwords {
                 password,
             ]),
             user: user.to_owned(),
-            name,
+            account: self.digest(&[user.as_bytes(), hash.as_bytes()]),
             password: password.to_vec(),
             hash: hash.clone(),
             is_user,

@@ -199,3 +199,25 @@ fn a_clock_that_is_set_back_prolongs_no_wait() {
     assert_eq!(try_from(&server, 1, 0, "ada:x"), TOO_MANY);
     assert_eq!(try_from(&server, 1, 1000, "ada:x"), Ok(()));
 }
+
+#[test]
+fn an_old_password_earns_no_guesses_at_the_new_one() {
+    let server = Server::with(HTPASSWD, ADA);
+    (1..=40).for_each(|host| assert_eq!(try_from(&server, host, 0, "ada:x"), Ok(())));
+    server.rewrite(HTPASSWD, ADA_LATER);
+    let guesses = (1..=40).map(|host| try_from(&server, host, 0, &format!("ada:{host}")));
+    assert_eq!(guesses.filter(|verdict| *verdict == WRONG).count(), 20);
+}
+
+#[test]
+fn the_addresses_of_one_ipv6_network_count_as_one() {
+    let server = Server::with(HTPASSWD, ADA);
+    let from = |host: u16, pair: &str| {
+        let proof = Proof::from_connect("basic", pair.as_bytes(), None);
+        let proof = proof.sent_from([0xfd00, 0, 0, 1, 0, 0, 0, host].into());
+        futures::executor::block_on(server.authenticator.authenticate(&proof, NOW_MS)).map(drop)
+    };
+    (1..=40).for_each(|host| assert_eq!(from(host, "ada:x"), Ok(())));
+    let guesses = (1..=40).map(|host| from(host, &format!("ada:{host}")));
+    assert_eq!(guesses.filter(|verdict| *verdict == WRONG).count(), 20);
+}
