@@ -135,11 +135,11 @@ impl Sessions {
             let reason = "The page's origin is not among websocket.allowed_origins";
             return Err(ApiError::new(StatusCode::FORBIDDEN, reason));
         }
-        match self.broker.identity() {
-            identity if identity.authenticator.is_none() => {
-                origin::check_name(&parts.headers, identity)
-            }
-            _ => Ok(()),
+        // A page that only borrows this machine's address has no credentials for it.
+        let caller = parts.extensions.get::<access::Caller>();
+        match caller.and_then(access::Caller::principal) {
+            Some(principal) if !principal.is_anonymous => Ok(()),
+            _ => origin::check_name(&parts.headers, self.broker.identity()),
         }
     }
 }

@@ -42,6 +42,13 @@ impl Topics {
         })
     }
 
+    pub fn are_persistent(&self) -> bool {
+        match self {
+            Self::Listed(topics) => topics.iter().all(TopicName::is_persistent),
+            Self::Matching { domain, .. } => *domain == Domain::Persistent,
+        }
+    }
+
     /// Each topic's partitions are in their order.
     pub async fn parts(&self, client: &Client) -> Result<Vec<TopicName>, Refusal> {
         let mut parts = Vec::new();

@@ -29,6 +29,7 @@ pub struct Assembler {
     bytes_max: usize,
     bytes: usize,
     partials: BTreeMap<Key, Partial>,
+    has_given_up: bool,
 }
 
 /// The source and the uuid.
@@ -49,6 +50,7 @@ impl Assembler {
             bytes_max,
             bytes: 0,
             partials: BTreeMap::new(),
+            has_given_up: false,
         }
     }
 
@@ -72,7 +74,10 @@ impl Assembler {
                 body: Vec::new(),
                 bytes: metadata.uuid().len(),
             },
-            _ => return Ok(Assembled::Stray),
+            begun => {
+                self.has_given_up |= begun.is_some();
+                return Ok(Assembled::Stray);
+            }
         };
         if index == partial.next_index {
             partial.next_index += 1;
@@ -101,6 +106,11 @@ impl Assembler {
         Ok(Assembled::Partial)
     }
 
+    /// Whether it has ever dropped chunks by itself. If not, those before a stray never came here.
+    pub fn has_given_up(&self) -> bool {
+        self.has_given_up
+    }
+
     /// What the unfinished messages take.
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -119,6 +129,7 @@ impl Assembler {
             && let Some((oldest, _)) = self.partials.iter().min_by_key(|(_, it)| it.ids[0])
         {
             self.remove(&oldest.clone());
+            self.has_given_up = true;
         }
     }
 
@@ -167,19 +178,23 @@ mod tests {
     fn interleaved_and_repeated_chunks_make_each_message_once() {
         let (x, y) = (|index| ("x", index), |index| ("y", index));
         let chunks = [x(0), y(0), x(1), x(0), x(1), y(1), x(2), y(2), y(2)];
+        let mut assembler = Assembler::new(1000);
         assert_eq!(
-            feed(&mut Assembler::new(1000), &chunks),
+            feed(&mut assembler, &chunks),
             ["6 after [0, 2, 3, 4]", "7 after [1, 5]", "8 strays"]
         );
+        assert!(!assembler.has_given_up());
     }
 
     #[test]
     fn the_oldest_message_is_given_up_for_want_of_room() {
         let chunks = [("y", 0), ("x", 0), ("x", 1), ("y", 1), ("x", 2)];
+        let mut assembler = Assembler::new(40);
         assert_eq!(
-            feed(&mut Assembler::new(40), &chunks),
+            feed(&mut assembler, &chunks),
             ["3 strays", "4 after [1, 2]"]
         );
+        assert!(assembler.has_given_up());
         assert_eq!(feed(&mut Assembler::new(5), &chunks[..1]), ["0 is refused"]);
     }
 }

@@ -238,6 +238,26 @@ def test_a_topic_that_stores_nothing_reaches_those_who_listen(topic):
         assert numbers_in(take(reading, 100)) == list(range(100))
 
 
+def test_a_negative_ack_loses_no_other_message_of_a_topic_that_stores_nothing(topic):
+    topic = f"non-persistent://public/default/{topic}"
+    with consumer(topic, negativeAckRedeliveryDelay=0, receiverQueueSize=2) as socket:
+        fill(topic, range(10), **IN_TENS)
+        messages = [nack(socket, take(socket))[0] for _ in range(10)]
+    assert numbers_in(messages) == list(range(10))
+    assert refusal(consumer, topic, maxRedeliverCount=1, **SHARED)[0] == 400
+
+
+def test_the_id_of_a_batch_that_there_is_not_costs_no_other_ack(topic):
+    # Ledger 1, entry 0, the first of 100,000.
+    made_up = "CAEQACAAMKCNBg=="
+    with consumer(topic) as socket:
+        fill(topic, range(20))
+        for message in take(socket, 20):
+            send(socket, messageId=made_up)
+            ack(socket, [message])
+    assert subscription_stats(topic, "s")["msgBacklog"] == 0
+
+
 @pytest.mark.parametrize("by", ["topics", "topicsPattern"])
 def test_one_session_consumes_several_topics(topic, by):
     names = [f"persistent://public/default/{topic}-{letter}" for letter in "abc"]

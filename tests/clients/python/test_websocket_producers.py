@@ -110,6 +110,8 @@ def test_a_bad_frame_is_answered_in_its_turn_and_the_session_goes_on(topic):
         ({**good, "payload": "not base64!"}, "send-error:7", "Base64"),
         ({"context": "c"}, "send-error:7", "payload"),
         ({**good, "eventTime": "noon"}, "send-error:7", "eventTime"),
+        ({**good, "sequenceId": -1}, "send-error:7", "negative"),
+        ({**good, "deliverAt": 1, "deliverAfterMs": 1}, "send-error:7", "only one"),
         ({**good, "valueSchema": "e30="}, "send-error:7", "schema"),
         ({**good, "encryptionParam": "AA=="}, "send-error:7", "encryptionKeys"),
         ({**good, "deliverAfter": 5}, "send-error:3", "deliverAfter"),

@@ -65,6 +65,20 @@ fn a_session_ends_with_its_token_or_its_grant() {
 }
 
 #[test]
+fn a_site_that_points_its_name_here_does_not_get_the_anonymous_role() {
+    let guarded = Guarded::start(&["--set=auth.anonymous_role=reader"]);
+    let status = |headers: &[_]| {
+        Session::status(
+            &guarded.server,
+            "v2/reader/persistent/acme/shop/orders",
+            headers,
+        )
+    };
+    let rebound = [("origin", "http://evil.example"), ("host", "evil.example")];
+    assert_eq!([status(&[]), status(&rebound)], [101, 403]);
+}
+
+#[test]
 fn a_session_ends_with_its_user() {
     let directory = scratch();
     let users = directory.path().join("users");

@@ -102,6 +102,32 @@ fn no_chunk_is_stranded_by_an_ack_from_a_session_that_does_not_have_the_message(
 }
 
 #[test]
+fn a_chunk_without_those_before_it_does_not_hold_up_its_subscription() {
+    let directory = scratch();
+    let server = Server::start(&mut standalone(&directory));
+    let subscriptions = ["Exclusive", "Shared"].map(|kind| {
+        let rest = format!("t/{kind}?subscriptionType={kind}");
+        (kind, Session::open(&server, &path("consumer", &rest)))
+    });
+    run(async {
+        let client = server.client();
+        let producer = client.producer("t", ProducerOptions::default()).await;
+        let (producer, chunks) = (producer.unwrap(), Outgoing::new("abcd").into_chunks(2));
+        for entry in [&chunks[1], &Outgoing::new("whole")] {
+            producer.publish(entry).await.unwrap();
+        }
+    });
+    for (kind, mut session) in subscriptions {
+        assert_eq!(session.consume(), "whole");
+        eventually(|| {
+            let stats = server.get_json(&format!("{TOPICS}/t/stats"));
+            let is_drained = stats["subscriptions"][kind]["msgBacklog"] == 0;
+            is_drained.then_some(()).ok_or(stats.to_string())
+        });
+    }
+}
+
+#[test]
 fn another_site_s_page_is_let_in_only_if_its_origin_is_allowed() {
     let directory = scratch();
     let allowed = "--set=websocket.allowed_origins=https://shop.example,https://b.example";

@@ -22,8 +22,8 @@ use crate::session::{DRAIN_TIME_MAX, FRAMES_PER_TURN, Held, Role};
 use crate::site::Site;
 use crate::socket::Socket;
 
-/// Pull mode and negative acks go beyond the window. At this many, delivery waits for some to fall
-/// due, and any that never will are forgotten: their acks may have gone through other sessions.
+/// Pull mode and negative acks go beyond the window. At this many, delivery waits. Those whose ids
+/// say all about them are forgotten instead, since their acks may have gone through other sessions.
 const FLIGHTS_MAX: usize = 10_000;
 
 pub(crate) struct Consuming {
@@ -151,7 +151,8 @@ impl Role for Consuming {
                 cx.waker().wake_by_ref();
             }
         }
-        if self.flights.count() >= FLIGHTS_MAX && self.handling.is_pulled {
+        let can_forget = self.handling.is_pulled && self.inflow.plan.has_one_topic();
+        if self.flights.count() >= FLIGHTS_MAX && can_forget {
             self.flights.forget_beyond(FLIGHTS_MAX / 2);
             if self.room() > 0 {
                 cx.waker().wake_by_ref();

@@ -19,6 +19,10 @@ use crate::link::Link;
 /// What a message is taken to need until some have been seen.
 const FIRST_GUESS_BYTES: usize = 64 << 10;
 
+/// A broker refuses a whole command that speaks of a larger batch than this and than any that it has
+/// seen, so the acks of each such batch go alone.
+const USUAL_BATCH_MESSAGES: u32 = 2048;
+
 /// Acks whose receipt has not come. That of a subscription that is not durable says how far
 /// everything is acknowledged.
 struct Unconfirmed {
@@ -101,7 +105,7 @@ impl Feed {
         {
             match receipt {
                 Ok(acked) => self.place = self.place.max(acked.map(AckTarget::from)),
-                // The client named a message that there is not.
+                // They name what there is not, or a large batch that will come again.
                 Err(error) if error.code() == Some(ServerError::NotAllowedError) => {}
                 Err(error) => return Err(error),
             }
@@ -191,29 +195,35 @@ impl Feed {
         if let Some(id) = self.untold.take() {
             let _ = consumer.ack_cumulative(id);
         }
-        if self.acks.is_empty() {
-            return;
-        }
-        let mut targets = std::mem::take(&mut self.acks);
         // The members of a batch then share an id.
-        targets.sort_unstable();
-        let (receipt, consumer) = (consumer.ack_with_receipt(targets.clone()), consumer.clone());
+        self.acks.sort_unstable();
+        let is_usual = |it: &AckTarget| it.batch.is_none_or(|at| at.size <= USUAL_BATCH_MESSAGES);
+        let (usual, large): (Vec<_>, Vec<_>) = self.acks.drain(..).partition(is_usual);
         let asks = keeps_place(&self.plan, &self.topic) && !self.plan.is_reader;
-        let receipt = async move {
-            receipt.await?;
-            match asks {
-                true => Ok(consumer.last_and_acked_ids().await?.1),
-                false => Ok(None),
-            }
-        };
-        let receipt = receipt.boxed_local();
-        self.unconfirmed.push_back(Unconfirmed { targets, receipt });
-        cx.waker().wake_by_ref();
+        let by_batch = large.chunk_by(|a, b| a.id == b.id).map(<[_]>::to_vec);
+        for targets in by_batch.chain([usual]).filter(|it| !it.is_empty()) {
+            let (receipt, consumer) =
+                (consumer.ack_with_receipt(targets.clone()), consumer.clone());
+            let receipt = async move {
+                receipt.await?;
+                match asks {
+                    true => Ok(consumer.last_and_acked_ids().await?.1),
+                    false => Ok(None),
+                }
+            };
+            let receipt = receipt.boxed_local();
+            self.unconfirmed.push_back(Unconfirmed { targets, receipt });
+            cx.waker().wake_by_ref();
+        }
     }
 
     /// Has the broker deliver these entries again or, unless the subscription is shared, all that
     /// are unacknowledged. A consumer that is being replaced gets them anyway.
     pub fn give_back(&mut self, cx: &mut Context<'_>, ids: &[MessageId]) {
+        // A rewind would only drop what is on its way.
+        if !self.topic.is_persistent() {
+            return;
+        }
         self.send_acks(cx);
         let _ = self.consumer().map(|it| match self.plan.is_shared() {
             true => it.redeliver(ids),

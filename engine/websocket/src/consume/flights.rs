@@ -82,9 +82,12 @@ impl Flights {
         }
     }
 
-    /// Forgets the lowest that will never fall due, until no more than `count` are left.
+    /// Forgets the lowest that have no chunks and will never fall due, until no more than `count` are left.
     pub fn forget_beyond(&mut self, count: usize) {
-        let undated = self.all.iter().filter(|(_, it)| it.due.is_none());
+        let undated = self
+            .all
+            .iter()
+            .filter(|(_, it)| it.due.is_none() && it.origin.chunks.is_empty());
         let excess = undated.take(self.all.len().saturating_sub(count));
         for target in Vec::from_iter(excess.map(|(&target, _)| target)) {
             self.remove(&target);

@@ -37,6 +37,9 @@ const SMALL_BYTES_MAX: usize = 256 << 10;
 /// Beyond this, the client's frames are not read until the brokers have caught up.
 const ACK_BYTES_MAX: usize = 1 << 20;
 
+/// On a shared subscription, the chunks before a stray one may be on their way to another consumer.
+const STRAY_RETURNS: u32 = 2;
+
 /// A feed's number is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FeedId(pub usize);
@@ -178,7 +181,11 @@ impl Inflow {
         self.unpack(cx)
     }
 
+    /// Of a topic that will send it again.
     fn drop_taken(&mut self, feed: FeedId) {
+        if !(self.feeds.get(&feed)).is_some_and(|it| it.topic.is_persistent()) {
+            return;
+        }
         self.hand.take_if(|hand| hand.origin.feed == feed);
         self.assembler.forget(feed.0);
     }
@@ -199,10 +206,13 @@ impl Inflow {
                 self.hand = None;
             }
             let feed = self.feeds.get_mut(&entry.origin.feed);
-            if let Some((message, feed)) = message.zip(feed)
-                && !feed.is_repeat(&(&message).into())
-            {
-                return Poll::Ready(Ok(Arrival { entry, message }));
+            if let Some((message, feed)) = message.zip(feed) {
+                let target = AckTarget::from(&message);
+                if !feed.is_repeat(&target) {
+                    return Poll::Ready(Ok(Arrival { entry, message }));
+                }
+                // The broker may have refused the first ack, before it had seen the batch.
+                self.ack(&entry.origin, target);
             }
         }
         cx.waker().wake_by_ref();
@@ -230,19 +240,26 @@ impl Inflow {
             let reason = format!("Entry {} unpacks to over {bytes_max} bytes", delivery.id);
             return Poll::Ready(Err(Ending::by_server(CloseCode::Size, reason)));
         }
-        let assembled = self.assembler.take(feed.0, delivery).map_err(unreadable)?;
-        if let Assembled::Whole { delivery, earlier } = assembled {
-            let memory = self.site.commons.memory();
-            let acquire = (bytes > SMALL_BYTES_MAX).then(|| memory.acquire(bytes));
-            self.hand = Some(Hand {
-                bytes: if earlier.is_empty() { 0 } else { chunked_bytes },
-                origin: Origin {
-                    feed,
-                    term,
-                    chunks: earlier,
-                },
-                contents: Contents::Packed(delivery, done, acquire),
-            });
+        let (id, redelivery_count) = (delivery.id, delivery.redelivery_count);
+        let origin = |chunks| Origin { feed, term, chunks };
+        match self.assembler.take(feed.0, delivery).map_err(unreadable)? {
+            Assembled::Whole { delivery, earlier } => {
+                let memory = self.site.commons.memory();
+                let acquire = (bytes > SMALL_BYTES_MAX).then(|| memory.acquire(bytes));
+                self.hand = Some(Hand {
+                    bytes: if earlier.is_empty() { 0 } else { chunked_bytes },
+                    origin: origin(earlier),
+                    contents: Contents::Packed(delivery, done, acquire),
+                });
+            }
+            Assembled::Partial => {}
+            // A later session may have room for its message.
+            Assembled::Stray if self.assembler.has_given_up() => {}
+            Assembled::Stray if self.plan.is_shared() && redelivery_count < STRAY_RETURNS => {
+                self.give_back(cx, feed, &[id]);
+            }
+            // Those before it are acknowledged or gone, so it would only hold up the subscription.
+            Assembled::Stray => self.ack(&origin(Vec::new()), id.into()),
         }
         Poll::Ready(Ok(()))
     }
@@ -304,8 +321,7 @@ impl Inflow {
     pub fn origin_of(&self, id: Id) -> Option<Origin> {
         let mut feeds = self.feeds.iter();
         let (&feed, found) = feeds.find(|(_, feed)| partition_of(&feed.topic) == id.partition)?;
-        let is_certain = matches!(&self.plan.topics, Topics::Listed(all) if all.len() == 1);
-        (is_certain && id.first_chunk.is_none()).then(|| Origin {
+        (self.plan.has_one_topic() && id.first_chunk.is_none()).then(|| Origin {
             feed,
             term: found.term,
             chunks: Vec::new(),

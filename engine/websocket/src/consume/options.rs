@@ -125,6 +125,10 @@ impl Plan {
         })
     }
 
+    pub fn has_one_topic(&self) -> bool {
+        matches!(&self.topics, Topics::Listed(all) if all.len() == 1)
+    }
+
     /// Whether single entries can be given back. Otherwise all unacknowledged ones come again.
     pub fn is_shared(&self) -> bool {
         matches!(self.consumer.kind, SubType::Shared | SubType::KeyShared)
@@ -151,6 +155,9 @@ fn dead_letters(query: &mut Query, plan: &Plan) -> Result<Option<(TopicName, u32
         _ if count == 0 => return refuse("deadLetterTopic needs a maxRedeliverCount above 0"),
         _ if !plan.is_shared() => {
             return refuse("Only Shared and Key_Shared count deliveries for maxRedeliverCount");
+        }
+        _ if !plan.topics.are_persistent() => {
+            return refuse("A non-persistent topic delivers nothing again for maxRedeliverCount");
         }
         (Some(name), _) => name,
         (None, Topics::Listed(all)) => format!("{}-{}-DLQ", all[0], plan.consumer.subscription),

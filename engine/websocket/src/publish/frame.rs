@@ -98,7 +98,17 @@ pub(super) fn parse(frame: &str, options: &Options) -> Parsed {
 
 impl Fields {
     fn into_letter(self, options: &Options) -> Result<Letter, String> {
+        let numbers = [self.sequence_id, self.deliver_at, self.deliver_after_ms];
+        if numbers.into_iter().flatten().any(|it| it < 0) {
+            return Err("sequenceId, deliverAt and deliverAfterMs cannot be negative".into());
+        }
         let set = |number: Option<i64>| number.filter(|&it| it > 0);
+        if set(self.deliver_at)
+            .and(set(self.deliver_after_ms))
+            .is_some()
+        {
+            return Err("Give only one of deliverAt and deliverAfterMs".into());
+        }
         let has_schema = self.key_schema.is_some() || self.value_schema.is_some();
         if has_schema || set(self.schema_version).is_some() {
             return Err("Messages over WebSocket have no schema".into());
