@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use documented::DocumentedFields;
 use geminga_log::OffloadRules;
 use geminga_netproto::pulsar::FRAME_PADDING_BYTES;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::policy::{Compatibility, InactiveMode};
 use crate::transaction::coordinator;
@@ -51,7 +51,8 @@ pub struct Config {
     /// A compacted topic without a threshold is compacted again once this much follows its view,
     /// and more than the view holds.
     pub compaction_tail_bytes: ByteSize,
-    /// Namespaces, with commas between, whose bundles are never moved or split to even the load.
+    /// Namespaces whose bundles are never moved or split to even the load, as a list or with commas.
+    #[serde(deserialize_with = "with_commas")]
     pub balance_excluded_namespaces: Option<String>,
     /// Whether producing or subscribing to a missing topic creates it.
     pub auto_create_topics: bool,
@@ -75,7 +76,8 @@ pub struct Config {
     pub message_ttl_seconds: u32,
     /// Whether a message that repeats its producer's sequence id is dropped.
     pub deduplication: bool,
-    /// The time between snapshots of the sequence ids. They are taken at least every 20 s anyway.
+    /// The time between snapshots of the sequence ids. Only 1 to 19 have an effect, since one is
+    /// taken every 20 s anyway.
     pub deduplication_snapshot_seconds: u32,
     /// Whether Shared and Key_Shared hold a message until its delivery time.
     pub delayed_delivery: bool,
@@ -121,6 +123,12 @@ pub struct Config {
 /// `ByteSize` would round the default to "5.0 MiB".
 fn exactly<S: Serializer>(size: &ByteSize, to: S) -> Result<S::Ok, S::Error> {
     to.collect_str(&format_args!("{}KiB", size.as_u64() as f64 / 1024.0))
+}
+
+/// The form in which it is shown and changed over HTTP.
+fn with_commas<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let names = geminga_auth::list(from)?;
+    Ok((!names.is_empty()).then(|| names.join(",")))
 }
 
 impl Default for Config {

@@ -47,12 +47,34 @@ fn extends(now: &str, then: &str) -> bool {
     })
 }
 
-/// Settings, our own metrics, commands and flags.
+/// The dotted keys of the Helm chart's values.
+fn chart_values() -> Vec<String> {
+    let values = fs::read_to_string(repository().join("deploy/helm/geminga/values.yaml")).unwrap();
+    let (mut path, mut keys) = (Vec::new(), Vec::new());
+    for (start, _) in values.lines().filter_map(|line| line.split_once(':')) {
+        let name = start.trim_start();
+        if name.starts_with(char::is_alphabetic) {
+            path.truncate((start.len() - name.len()) / 2);
+            path.push(name);
+            keys.push(path.join("."));
+        }
+    }
+    keys
+}
+
+/// Settings, variables, routes, chart values, our own metrics, commands and flags.
 pub fn names() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     let settings = output_of(geminga().arg("settings")).unwrap();
     let keys = settings.lines().filter_map(|it| it.strip_prefix("| `"));
     names.extend(keys.map(|row| format!("setting {}", row.split('`').next().unwrap())));
+    names.extend(geminga_cli::VARIABLES.map(|name| format!("variable {name}")));
+    names.extend(chart_values().iter().map(|key| format!("value {key}")));
+    for route in geminga_admin::paths() {
+        let parts = route.split('/');
+        let parts = parts.map(|it| if it.starts_with('{') { "{}" } else { it });
+        names.insert(format!("route {}", Vec::from_iter(parts).join("/")));
+    }
     for path in sources("rs") {
         let code = fs::read_to_string(path).unwrap();
         let code = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
@@ -106,7 +128,7 @@ fn schemas_have_only_gained_optional_fields_and_values_at_their_ends() {
 }
 
 #[test]
-fn no_setting_metric_command_or_flag_of_a_release_is_gone() {
+fn no_name_that_a_release_had_is_gone() {
     let now = names();
     let gone = lost("/names.txt", |name| now.contains(name));
     assert!(gone.is_empty(), "these are gone: {gone:#?}");

@@ -56,9 +56,11 @@ fn unpack(archive: &Path) -> TempDir {
         let (header, contents) = rest.split_at(512);
         let path = root.path().join(text(&header[..100]));
         let size = usize::from_str_radix(text(&header[124..136]), 8).unwrap();
+        assert_eq!(header[345], 0, "a path may have only 100 bytes");
         match header[156] {
             b'5' => fs::create_dir_all(path).unwrap(),
-            _ => fs::write(path, &contents[..size]).unwrap(),
+            b'0' => fs::write(path, &contents[..size]).unwrap(),
+            _ => panic!("{path:?} is neither a file nor a directory"),
         }
         rest = &contents[size.next_multiple_of(512)..];
     }

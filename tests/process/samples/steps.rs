@@ -8,8 +8,8 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use geminga_netproto::client::{
-    AccessMode, Assembled, Assembler, Client, ConsumerOptions, Message, ProducerOptions, Start,
-    SubType, TxnId,
+    AccessMode, Assembled, Assembler, Client, Consumer, ConsumerOptions, Message, Outgoing,
+    ProducerOptions, Start, SubType, TxnId,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -64,7 +64,7 @@ pub enum Reading {
     Reader,
     Compacted,
     Exclusive(String),
-    /// In any order.
+    /// In any order. A message `barrier` is then published, which must be the next to come.
     Shared(String),
 }
 
@@ -282,17 +282,28 @@ impl Stage {
     fn receive(&self, topic: &str, reading: &Reading, wanted: &[String]) {
         self.with_client(async |client| {
             let consumer = client.subscribe(topic, reading.options()).await.unwrap();
-            let (mut left, mut chunks) = (wanted.to_vec(), Assembler::new(1 << 20));
-            while !left.is_empty() {
-                let entry = chunks.take(0, consumer.delivery().await.unwrap());
-                if let Assembled::Whole { delivery, .. } = entry.unwrap() {
-                    for message in delivery.messages().unwrap() {
-                        tick_off(&mut left, &describe(&message), reading);
-                    }
-                }
+            await_messages(&consumer, wanted.to_vec(), reading).await;
+            // Their order is free, so one too many may still be on its way.
+            if matches!(reading, Reading::Shared(_)) {
+                let producer = client.producer(topic, ProducerOptions::default());
+                let (producer, barrier) = (producer.await.unwrap(), Outgoing::new("barrier"));
+                producer.publish(&barrier).await.unwrap();
+                await_messages(&consumer, vec!["* barrier".into()], reading).await;
             }
             consumer.close().await.unwrap();
         });
+    }
+}
+
+async fn await_messages(consumer: &Consumer, mut left: Vec<String>, reading: &Reading) {
+    let mut chunks = Assembler::new(1 << 20);
+    while !left.is_empty() {
+        let entry = chunks.take(0, consumer.delivery().await.unwrap());
+        if let Assembled::Whole { delivery, .. } = entry.unwrap() {
+            for message in delivery.messages().unwrap() {
+                tick_off(&mut left, &describe(&message), reading);
+            }
+        }
     }
 }
 

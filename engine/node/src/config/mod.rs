@@ -97,7 +97,8 @@ pub(crate) struct Keys {
     /// second is slower and just as durable. Neither ever falls back to the other.
     pub io: IoName,
     /// The cluster's name, of ASCII letters, digits, `-`, `_` and `.`. A data directory keeps the
-    /// name that it was created with.
+    /// name that it was created with, and so does a metadata store: give a cluster its own before the
+    /// first start, since `geminga node` has the same default.
     pub cluster_name: ClusterName,
     /// `error`, `warn`, `info`, `debug` or `trace`. Logs go to standard error, in colour on a
     /// terminal unless `NO_COLOR` is set.

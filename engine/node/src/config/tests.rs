@@ -78,6 +78,15 @@ fn the_key_decides_whether_text_is_a_number() {
 }
 
 #[test]
+fn excluded_namespaces_are_a_list_like_any_other() {
+    for list in ["a/b,c/d", r#"["a/b","c/d"]"#] {
+        let flags = format!("--set broker.balance_excluded_namespaces={list}");
+        let excluded = load(&flags, &[]).broker.balance_excluded_namespaces;
+        assert_eq!(excluded.as_deref(), Some("a/b,c/d"));
+    }
+}
+
+#[test]
 fn an_unknown_key_names_its_source_and_the_nearest() {
     assert_eq!(
         refusal("--set http-port=1", &[]),

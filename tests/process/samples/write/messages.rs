@@ -84,6 +84,8 @@ pub fn of_every_shape(story: &mut Story) {
 
     let ended = story.publish("ended", ["last"]);
     story.ask(&format!("POST {TOPICS}/ended/terminate"));
+    let last = format!("{TOPICS}/ended/lastMessageId");
+    story.expect(get(&last, json!({"entryId": 0})));
     story.expect(Step::Receive("ended".into(), Reading::Reader, ended));
     story.expect(Step::Refuses("ended".into(), "terminated".into()));
 }
