@@ -4,7 +4,7 @@ import re
 
 import kubernetes_validate
 import pytest
-from chart import CHART, ROOT, SECURED, VALUES, helm, named, render
+from chart import CHART, ROOT, SECURED, VALUES, helm, named, parse, render
 from support import Failure
 
 
@@ -87,6 +87,15 @@ def test_a_bookie_may_be_evicted_only_if_the_quorum_spares_it(quorum, bookies, m
 def test_values_that_cannot_work_are_refused(values, words):
     with pytest.raises(Failure, match=words):
         render(values)
+
+
+def test_racks_are_nodes_where_a_pod_is_not_told_its_zone():
+    older = ["template", "geminga", CHART, "--kube-version=1.34.3-eks-1"]
+    variables = container(parse(helm(*older, values={})), "bookie")["env"]
+    source = {"fieldRef": {"fieldPath": "spec.nodeName"}}
+    assert {"name": "GEMINGA_RACK", "valueFrom": source} in variables
+    with pytest.raises(Failure, match="needs Kubernetes 1.35"):
+        helm(*older, values={"bookie": {"rack": "zone"}})
 
 
 @pytest.mark.parametrize("release", ["1st", "a.b", "a" * 46])

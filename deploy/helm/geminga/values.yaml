@@ -72,8 +72,9 @@ broker:
 bookie:
   replicas: 3
   antiAffinity: required
-  # What a ledger's copies are spread over: `zone`, which needs Kubernetes 1.35, or `node`.
-  rack: zone
+  # What a ledger's copies are spread over: `zone` or `node`. Only Kubernetes 1.35 and later tell
+  # a pod its zone, so `auto` is `zone` there and `node` before.
+  rack: auto
   resources:
     requests: {cpu: 1, memory: 1Gi}
     limits: {memory: 1Gi}

@@ -1,7 +1,7 @@
 //! Whether the cluster has got over this node's last absence, so that the next node may go.
 //!
 //! Under load some ledger that has just closed nearly always lacks its slowest copy, so to wait for
-//! none would be to wait for ever. This waits for those that lacked one just after the start. Once
+//! none would be to wait for ever. This waits for those that lacked one when it was first asked. Once
 //! it has said yes it never says no again, or one node's failure would make all the others unready.
 
 use std::sync::{Arc, OnceLock};
@@ -13,14 +13,15 @@ use axum::routing::get;
 use geminga_coord::MetadataError;
 use geminga_ledger_client::Roster;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
 use crate::Coordination;
 use crate::access::{Routes, Who};
 use crate::error::ApiError;
 
 /// An open ledger's gaps are recorded when it rolls over, which it does once its writer has stopped
-/// shunning the bookie that came back.
+/// shunning the bookie that came back. This counts from the first request, since a writer may have
+/// had an old address for the bookie until then: whoever knows of such a delay asks after it.
 const ROLLOVER_TIME: Duration = Duration::from_secs(15);
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -34,7 +35,6 @@ type Awaited = Option<String>;
 /// The work begins with the first request, and is done once, however many ask.
 #[derive(Clone)]
 pub(crate) struct CatchingUp {
-    ready_at: Instant,
     coordination: Option<Coordination>,
     /// If this node is a bookie.
     roster: Option<Roster>,
@@ -65,7 +65,6 @@ async fn answer(State(node): State<CatchingUp>) -> Result<&'static str, ApiError
 impl CatchingUp {
     pub fn new(coordination: Option<Coordination>, roster: Option<Roster>) -> Self {
         Self {
-            ready_at: Instant::now(),
             coordination,
             roster,
             awaited: Arc::default(),
@@ -94,12 +93,10 @@ impl CatchingUp {
         roster: &Roster,
         awaiting: &impl Fn(&str),
     ) -> Result<(), MetadataError> {
-        let rolled_over = self.ready_at + ROLLOVER_TIME;
-        let is_early = Instant::now() < rolled_over;
         let mut found = roster.shortfall().await?;
-        if is_early && found.has_open_ledgers {
+        if found.has_open_ledgers {
             awaiting("open ledgers to roll over");
-            sleep_until(rolled_over).await;
+            sleep(ROLLOVER_TIME).await;
             found = roster.shortfall().await?;
         }
         for (done, &ledger) in found.ledgers.iter().enumerate() {

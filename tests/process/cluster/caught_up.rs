@@ -40,11 +40,11 @@ fn a_bookie_has_caught_up_once_the_ledgers_that_lacked_a_copy_are_whole() {
 
 #[test]
 fn a_bookie_gives_open_ledgers_the_time_to_show_their_gaps() {
-    let began = Instant::now();
     let cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &[]);
     publish(cluster.broker(), "t", 0..1);
+    let first_asked = Instant::now();
     await_answer(&cluster[1], 200, "OK");
-    assert!(began.elapsed() >= Duration::from_secs(15));
+    assert!(first_asked.elapsed() >= Duration::from_secs(15));
 }
 
 #[test]

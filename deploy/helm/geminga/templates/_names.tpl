@@ -55,6 +55,11 @@ https: 8443
 {{- end }}
 {{- end }}
 
+{{/* Not empty if Kubernetes copies a node's zone to the labels of its pods. */}}
+{{- define "geminga.knowsZones" -}}
+{{ if semverCompare ">=1.35.0-0" .Capabilities.KubeVersion.Version }}yes{{ end }}
+{{- end }}
+
 {{/* Not empty if topics stay available, and recoverable, while one bookie is away. */}}
 {{- define "geminga.sparesABookie" -}}
 {{- $sizes := splitList "/" .Values.quorum }}

@@ -81,10 +81,11 @@
   value: $(POD_NAME).{{ include "geminga.domain" .root }}
 {{- end }}
 {{- if eq .role "bookie" }}
+{{- $byNode := or (eq $values.bookie.rack "node") (empty (include "geminga.knowsZones" .root)) }}
 - name: GEMINGA_RACK
   valueFrom:
     fieldRef:
-      fieldPath: {{ eq $values.bookie.rack "zone" | ternary "metadata.labels['topology.kubernetes.io/zone']" "spec.nodeName" }}
+      fieldPath: {{ $byNode | ternary "spec.nodeName" "metadata.labels['topology.kubernetes.io/zone']" }}
 {{- end }}
 {{- if not (hasKey $keys "shards") }}
 {{- /* Left to itself, a pod without a CPU limit would run one for each of the machine's CPUs. */}}

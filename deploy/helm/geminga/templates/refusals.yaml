@@ -14,6 +14,10 @@
   {{- fail (printf "quorum %s needs bookie.replicas of at least %d" $values.quorum $ensemble) }}
 {{- end }}
 
+{{- if and (eq $values.bookie.rack "zone") (not (include "geminga.knowsZones" .)) }}
+  {{- fail "bookie.rack=zone needs Kubernetes 1.35, before which a pod is not told its zone. Set it to node" }}
+{{- end }}
+
 {{- if and (eq $values.io "uring") (eq $values.seccompProfile.type "RuntimeDefault") }}
   {{- fail "RuntimeDefault denies io_uring. Set seccompProfile.type to Localhost or Unconfined, or io to epoll" }}
 {{- end }}
