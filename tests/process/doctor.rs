@@ -162,6 +162,21 @@ fn settings_are_those_of_the_server_and_of_its_roles() {
         &["no.pem"],
     );
 
+    for (store, file) in [
+        ("etcd", "etcd.password_file"),
+        ("zk", "zookeeper.password_file"),
+    ] {
+        let user = file.replace("password_file", "user");
+        let words = format!(
+            "--roles broker --metadata {store}://127.0.0.1:1 --set {user}=u --set {file}=absent"
+        );
+        examine(doctor(dir.path(), &words)).have("failure", "settings", &[file]);
+    }
+    with("--set offload.ca_file=absent").have("failure", "settings", &["offload.ca_file"]);
+    let offloaded = format!("--set offload.url=file://{}/objects", dir.path().display());
+    examine(doctor(dir.path(), &offloaded)).have_no_failure();
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+
     let broker = with("--roles broker --metadata coord://127.0.0.1:1 --data-dir /dev/shm/x");
     assert!(!broker.have_no_failure().checks().contains(&"directory"));
     let member = with("--roles coord --metadata coord://127.0.0.1:1")
@@ -221,10 +236,17 @@ fn unfit_file_systems_and_a_disk_shared_through_a_loop_device_are_found() {
     );
     mounted("mount --bind -o ro a m", "--data-dir m").have("failure", "directory", &["Read-only"]);
 
-    let image =
-        "truncate --size 128M image; mkfs.ext4 -q -F image; mount -o loop,nobarrier image m";
+    let image = "rm -f image; truncate --size 128M image; mkfs.ext4 -q -F image; mount -o loop,nobarrier image m";
     mounted(image, "--journal-dir m")
         .have("warning", "file_system", &["nobarrier", "power cut"])
         .have("warning", "space", &["--journal-dir"])
         .have("warning", "devices", &["written twice"]);
+    // No receipt waits for the ledgers' disk.
+    mounted(image, "--ledger-dir m --max-sync-latency 1ns")
+        .have(
+            "warning",
+            "sync_latency",
+            &["storage takes", "--journal-dir"],
+        )
+        .have("ok", "sync_latency", &["to m takes"]);
 }

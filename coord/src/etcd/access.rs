@@ -47,7 +47,7 @@ impl Config {
     }
 
     /// Finds now what would otherwise look like an etcd that is down.
-    pub(super) fn check(&self) -> Result<(), StartError> {
+    pub fn check(&self) -> Result<(), StartError> {
         self.validate().map_err(StartError::Config)?;
         if self.ca_file.is_some() {
             Connector::load(&ClientFiles {

@@ -44,7 +44,7 @@ impl Config {
     }
 
     /// For the `digest` scheme. The file is read for each connection.
-    pub(super) fn credentials(&self) -> Result<Option<String>, FileError> {
+    pub fn credentials(&self) -> Result<Option<String>, FileError> {
         let (Some(user), Some(path)) = (&self.user, &self.password_file) else {
             return Ok(None);
         };

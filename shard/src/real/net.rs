@@ -109,8 +109,10 @@ impl Listener {
             };
             match Errno::from_io_error(&error) {
                 Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
-                    self.warn_of_shortage(&error);
-                    time::sleep(SHORTAGE_RETRY).await;
+                    self.wait_out(&error, "`ulimit -n`").await;
+                }
+                None if error.kind() == io::ErrorKind::QuotaExceeded => {
+                    self.wait_out(&error, "`sysctl`").await;
                 }
                 Some(Errno::BADF | Errno::INVAL | Errno::NOTSOCK) | None => return Err(error),
                 // The rest belong to one connection, which failed before it was accepted.
@@ -130,15 +132,16 @@ impl Listener {
         }
     }
 
-    fn warn_of_shortage(&self, error: &io::Error) {
+    async fn wait_out(&self, shortage: &io::Error, remedy: &str) {
         if self
             .warned
             .get()
             .is_none_or(|at| at.elapsed() >= SHORTAGE_WARNING_GAP)
         {
             self.warned.set(Some(time::now()));
-            tracing::warn!("new connections must wait: {error}; raise the limit with `ulimit -n`");
+            tracing::warn!("new connections must wait: {shortage}; raise the limit with {remedy}");
         }
+        time::sleep(SHORTAGE_RETRY).await;
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use geminga_shard::fs::{self, File, Writes};
+use geminga_shard::net::Listener;
+use geminga_shard::time::timeout;
 use geminga_shard::{Io, ShardId, Shards, ShardsConfig, allowed_cpus, block_on};
 use rustix::process::Resource;
 use seccompiler::SeccompAction;
@@ -132,4 +135,26 @@ fn workers_start_on_demand_are_bounded_and_end_with_their_executor() {
             std::thread::yield_now();
         }
     });
+}
+
+#[test]
+fn a_listener_outlasts_a_shortage_of_watches() {
+    let test = async || {
+        let listener = Listener::bind(any_port()).unwrap();
+        filter_calls(
+            &[libc::SYS_epoll_ctl],
+            SeccompAction::Errno(libc::ENOSPC as u32),
+        );
+        let mut accepting = Box::pin(accept(&listener));
+        assert!(
+            timeout(Duration::from_millis(1), &mut accepting)
+                .await
+                .is_err()
+        );
+        let _client = std::net::TcpStream::connect(listener.local_addr()).unwrap();
+        let error = read_to_end(&accepting.await).await.1.unwrap_err();
+        assert_one_line(&error.to_string(), "fs.epoll.max_user_watches");
+    };
+    let filtered = std::thread::spawn(move || Io::Epoll.block_on(test()).unwrap());
+    filtered.join().unwrap();
 }

@@ -35,7 +35,9 @@ struct Directory {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Holds {
-    Messages,
+    /// And the ledgers, if they have no other directory.
+    Journal,
+    Ledgers,
     Metadata,
     /// A bookie's data directory is only locked.
     Nothing,
@@ -68,12 +70,12 @@ impl Layout {
             directories.push(directory(
                 journal,
                 flag(&keys.journal_dir, "--journal-dir"),
-                Holds::Messages,
+                Holds::Journal,
             ));
             directories.push(directory(
                 ledgers,
                 flag(&keys.ledger_dir, "--ledger-dir"),
-                Holds::Messages,
+                Holds::Ledgers,
             ));
             directories.dedup_by(|one, other| one.path == other.path);
         }
@@ -193,16 +195,14 @@ impl Layout {
             "a synced 4 KiB write to {path} takes {:.0} µs, and {:.0} µs at p99",
             times.p50_us, times.p99_us
         );
-        let problem = (median > self.slow_sync).then(|| {
-            let flag = if directory.holds_messages() {
-                "--journal-dir"
-            } else {
-                flag
-            };
-            format!(
-                "that is over {:?}, and receipts wait for it, so choose a faster disk with {flag}",
-                self.slow_sync
-            )
+        let waiting = match directory.holds {
+            Holds::Journal => Some(("receipts", "--journal-dir")),
+            Holds::Metadata => Some(("changes of metadata", flag)),
+            Holds::Ledgers | Holds::Nothing => None,
+        };
+        let problem = waiting.filter(|_| median > self.slow_sync).map(|(who, flag)| {
+            let limit = self.slow_sync;
+            format!("that is over {limit:?}, and {who} wait for it, so choose a faster disk with {flag}")
         });
         report.judge(Check::SyncLatency, state, problem);
         Some(median)
@@ -211,7 +211,7 @@ impl Layout {
 
 impl Directory {
     fn holds_messages(&self) -> bool {
-        self.holds == Holds::Messages
+        matches!(self.holds, Holds::Journal | Holds::Ledgers)
     }
 
     fn find(&self) -> Result<Found> {

@@ -98,7 +98,7 @@ fn examine(keys: Keys, slow_sync: Duration, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Reads every key and certificate too. Returns the command that the settings are for.
+/// Reads every key and certificate too, and dials nothing. Returns the command that the settings are for.
 fn check_settings(keys: &Keys, shards: usize) -> Result<&'static str> {
     let is_node = keys.roles.is_some() || keys.metadata.is_some();
     match is_node {
@@ -107,6 +107,12 @@ fn check_settings(keys: &Keys, shards: usize) -> Result<&'static str> {
     }
     Authenticator::load(&keys.auth)?;
     keys.tls.acceptor()?;
+    keys.etcd.check()?;
+    keys.zookeeper.credentials()?;
+    if keys.roles.is_none_or(|roles| roles.broker) {
+        // Without a note it creates no directory.
+        geminga_store::start(&keys.offload, std::env::vars_os(), None)?;
+    }
     Ok(match is_node {
         true => "`geminga node`",
         false => "`geminga standalone`",

@@ -121,7 +121,10 @@ impl Reactor {
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         epoll::add(&self.epoll, socket, key, flags).map_err(|errno| match errno {
             // Its own text speaks of a full disk.
-            Errno::NOSPC => io::Error::other("too many sockets; raise fs.epoll.max_user_watches"),
+            Errno::NOSPC => io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                "too many sockets for fs.epoll.max_user_watches",
+            ),
             other => other.into(),
         })?;
         Ok(sockets.insert(Waiters::default()))
