@@ -12,11 +12,9 @@ use geminga_netproto::tls::{Ports, Scheme};
 use serde_json::{Map, Value, json};
 
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
+use crate::error::{ApiError, Reply};
 use crate::extract::{Name, Path};
 use crate::{Api, lookup};
-
-type Reply<T> = Result<Json<T>, ApiError>;
 
 pub(crate) fn routes() -> Routes<Api> {
     let path = |rest: &str| format!("/admin/v2/brokers{rest}");

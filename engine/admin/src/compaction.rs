@@ -7,10 +7,10 @@ use axum::routing::{delete, get};
 use geminga_broker::compaction::Status;
 use geminga_broker::{BrokerError, TopicName};
 
-use crate::Api;
 use crate::access::{Routes, Who};
 use crate::error::ApiError;
 use crate::owner::{self, Call, OwnTopic};
+use crate::{Api, TOPIC};
 
 const ROUTE: &str = "/compaction";
 
@@ -18,7 +18,7 @@ const ROUTE: &str = "/compaction";
 const VIEW_ROUTE: &str = "/subscription/__compaction";
 
 pub(crate) fn routes() -> Routes<Api> {
-    let path = |rest| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
+    let path = |rest| format!("{TOPIC}{rest}");
     Routes::new()
         .route(&path(ROUTE), get(status).put(start), Who::Admin)
         .route(&path(VIEW_ROUTE), delete(drop_view), Who::Admin)

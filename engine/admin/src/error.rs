@@ -4,7 +4,11 @@ use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use geminga_broker::BrokerError;
-use serde_json::json;
+use serde_json::{Value, json};
+
+pub(crate) type Reply<T = Value> = Result<Json<T>, ApiError>;
+/// An answer without a body.
+pub(crate) type Done = Result<StatusCode, ApiError>;
 
 pub struct ApiError {
     pub status: StatusCode,

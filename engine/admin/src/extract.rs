@@ -1,12 +1,14 @@
 //! Reads names, queries and bodies out of requests, with every refusal in Pulsar's form.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
-use geminga_broker::{BrokerError, Domain, NamespaceName, TenantName, TopicName};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use geminga_broker::{BrokerError, Domain, Level, NamespaceName, TenantName, TopicName};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -123,7 +125,27 @@ impl<S: Send + Sync> FromRequestParts<S> for Topic {
     }
 }
 
-/// The query of a request to delete something.
+/// The topic, or else the namespace, or else the tenant, that the path names.
+pub(crate) async fn level(parts: &mut Parts) -> Result<Level, ApiError> {
+    let named: BTreeMap<String, String> = path(parts, &()).await?;
+    Ok(if named.contains_key("topic") {
+        Level::Topic(Topic::from_request_parts(parts, &()).await?.0)
+    } else if named.contains_key("namespace") {
+        Level::Namespace(Scope::from_request_parts(parts, &()).await?.namespace)
+    } else {
+        Level::Tenant(TenantName::new(
+            named.get("tenant").map_or("", String::as_str),
+        )?)
+    })
+}
+
+/// What the client dialled, by its `Host` header.
+pub(crate) fn authority(headers: &HeaderMap) -> Option<Authority> {
+    Authority::try_from(headers.get(header::HOST)?.as_bytes()).ok()
+}
+
+/// The query of a request to delete something. As in Pulsar 4, schemas go with their topic whatever
+/// `deleteSchema` says.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Deletion {

@@ -1,4 +1,5 @@
-//! The HTTP port: Pulsar's admin and lookup routes, and Geminga's own for bookies and metadata.
+//! The HTTP port: Pulsar's admin, lookup and WebSocket routes, Geminga's own, metrics and the
+//! console. Also the [`gateway()`], by which brokers call other clusters.
 
 mod access;
 mod bookies;

@@ -4,8 +4,7 @@ use std::net::Ipv6Addr;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::uri::Authority;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use geminga_broker::BrokerError;
 use geminga_broker::transaction::names_coordinators;
@@ -110,8 +109,7 @@ pub(crate) fn own_host(api: &Api, headers: &HeaderMap) -> Result<String, ApiErro
 }
 
 fn dialled_host(headers: &HeaderMap) -> Result<String, ApiError> {
-    let authority =
-        (headers.get(header::HOST)).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+    let authority = crate::extract::authority(headers);
     let missing = || {
         ApiError::new(
             StatusCode::BAD_REQUEST,

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::access::{Caller, Routes, Who};
-use crate::error::ApiError;
+use crate::error::{ApiError, Done};
 use crate::extract::{Body, Deletion, Query, Scope, Tenant, path};
 use crate::{Api, NAMESPACE, TENANT, operations, policies};
 
@@ -20,8 +20,6 @@ const DELETIONS_AT_ONCE: usize = 16;
 
 /// Those that Pulsar's `Policies` has inside `auth_policies`.
 const GRANT_FIELDS: [&str; 2] = ["namespace_auth", "subscription_auth_roles"];
-
-type Done = Result<StatusCode, ApiError>;
 
 pub(crate) fn routes() -> Routes<Api> {
     Routes::new()

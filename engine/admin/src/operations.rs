@@ -12,17 +12,14 @@ use geminga_broker::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Api;
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
-use crate::extract::{Query, Topic};
+use crate::error::{ApiError, Reply};
+use crate::extract::{Deletion, Query, Topic};
 use crate::owner::{self, Call, OwnTopic};
-
-type Reply<T> = Result<Json<T>, ApiError>;
+use crate::{Api, TOPIC};
 
 pub(crate) fn routes() -> Routes<Api> {
-    let path =
-        |rest: &str| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
+    let path = |rest: &str| format!("{TOPIC}{rest}");
     Routes::new()
         .route(&path("/stats"), get(stats), Who::User)
         .route(
@@ -178,17 +175,10 @@ async fn terminate_partitions(
     Ok(Json(ends.into_iter().enumerate().collect()))
 }
 
-/// As in Pulsar 4, schemas go with their topic whatever `deleteSchema` says.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct DeleteQuery {
-    force: bool,
-}
-
 async fn delete_plain(
     State(api): State<Api>,
     OwnTopic(topic): OwnTopic,
-    Query(query): Query<DeleteQuery>,
+    Query(query): Query<Deletion>,
 ) -> Result<StatusCode, ApiError> {
     api.broker.delete_topic(topic, query.force).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -197,7 +187,7 @@ async fn delete_plain(
 async fn delete_partitioned(
     State(api): State<Api>,
     Topic(topic): Topic,
-    Query(query): Query<DeleteQuery>,
+    Query(query): Query<Deletion>,
 ) -> Result<StatusCode, ApiError> {
     if api.broker.partitions_to_delete(topic.clone()).await? == 0 {
         return Err(BrokerError::Conflict(format!(

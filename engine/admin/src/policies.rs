@@ -11,12 +11,12 @@ use axum::routing::{MethodRouter, delete, get, post};
 use geminga_broker::permission::SUBSCRIPTION_ROLES;
 use geminga_broker::policy::{Change, Form, OFFLOAD_POLICIES, Setter};
 use geminga_broker::quota::RESOURCE_GROUP;
-use geminga_broker::{BrokerError, Level, POLICIES, Policy, TenantName};
+use geminga_broker::{BrokerError, Level, POLICIES, Policy};
 use serde_json::{Map, Value};
 
 use crate::access::{Caller, Routes, Who};
 use crate::error::ApiError;
-use crate::extract::{self, Body, Query, Scope, Topic};
+use crate::extract::{self, Body, Query};
 use crate::{Api, NAMESPACE, TENANT, TOPIC};
 
 pub(crate) fn routes() -> Routes<Api> {
@@ -101,15 +101,7 @@ impl FromRequestParts<Api> for Request {
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
         let path: BTreeMap<String, String> = extract::path(parts, api).await?;
-        let level = if path.contains_key("topic") {
-            Level::Topic(Topic::from_request_parts(parts, api).await?.0)
-        } else if path.contains_key("namespace") {
-            Level::Namespace(Scope::from_request_parts(parts, api).await?.namespace)
-        } else {
-            Level::Tenant(TenantName::new(
-                path.get("tenant").map_or("", String::as_str),
-            )?)
-        };
+        let level = extract::level(parts).await?;
         let Query(query) = Query::from_request_parts(parts, api).await?;
         let setter = setter(parts.extensions.get().expect("every route is guarded"));
         let request = Self {

@@ -14,13 +14,12 @@ use serde_json::{Value, json};
 
 use crate::Api;
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
-use crate::extract::{Body, Query, Topic};
+use crate::error::{ApiError, Reply};
+use crate::extract::{Body, Deletion, Query, Topic};
 
 /// A schema is JSON inside a JSON string, where its quotes and line breaks take twice the room.
 const UPLOAD_BYTES_MAX: usize = 2 * SCHEMA_BYTES_MAX + 1024;
 
-type Reply = Result<Json<Value>, ApiError>;
 type Accepted = Result<(StatusCode, Json<Value>), ApiError>;
 
 pub(crate) fn routes() -> Routes<Api> {
@@ -155,16 +154,10 @@ async fn find(State(api): State<Api>, Topic(topic): Topic, Upload(schema): Uploa
     Ok((StatusCode::ACCEPTED, version_or_none(version)))
 }
 
-#[derive(Deserialize)]
-struct DeleteQuery {
-    #[serde(default)]
-    force: bool,
-}
-
 async fn delete(
     State(api): State<Api>,
     Topic(topic): Topic,
-    Query(query): Query<DeleteQuery>,
+    Query(query): Query<Deletion>,
 ) -> Reply {
     Ok(version_or_none(
         api.broker.delete_schemas(topic, query.force).await?,

@@ -62,8 +62,9 @@ pub struct Offers {
     pub services: oneshot::Receiver<Services>,
 }
 
-/// Serves until `stop`, with 503 for what is not on offer yet. It runs on tokio; open connections end with that runtime. Beyond
-/// `connections_max` they wait in the listen queue, so HTTP clients cannot use up the descriptors.
+/// Serves until `stop`, with 503 for what is not on offer yet. It runs on tokio; open connections
+/// end with that runtime. Beyond `connections_max` they wait in the listen queue, so HTTP clients
+/// cannot use up the descriptors.
 pub async fn serve(
     plain: Option<std::net::TcpListener>,
     secure: Option<(std::net::TcpListener, Acceptor)>,

@@ -15,14 +15,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::access::{Routes, Who, origin};
-use crate::error::ApiError;
+use crate::error::{ApiError, Reply};
 use crate::extract::{Body, Deletion, Query, Scope, Topic};
 use crate::{Api, NAMESPACE, TOPIC, operations, subscriptions};
 
 const NAMES_AT_ONCE: usize = 256;
 
 type Properties = BTreeMap<String, String>;
-type Reply<T> = Result<Json<T>, ApiError>;
 
 pub(crate) fn routes() -> Routes<Api> {
     const TOPICS: &str = "/admin/v2/{domain}/{tenant}/{namespace}";

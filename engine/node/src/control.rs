@@ -1,21 +1,72 @@
-//! The thread on which a real node keeps its lease, and which starts and stops its roles.
+//! Starts and stops the roles of a real process: a standalone server's on its first shard, and a
+//! node's on a thread of their own, which also keeps the lease.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use futures::channel::oneshot;
 use futures::future::{Either, select};
-use geminga_admin::{Coordination, Vitals};
+use geminga_admin::{Coordination, Services, Vitals};
+use geminga_coord::Metadata;
+use geminga_netproto::tls::Ports;
 use geminga_raft::Group;
-use geminga_shard::Shards;
 use geminga_shard::sync::Stop;
+use geminga_shard::{ShardId, Shards};
 
 use crate::node::{Footing, Options, Store};
-use crate::proxy;
-use crate::server::{Life, Ready};
+use crate::{proxy, standalone, wiring};
 
-pub(crate) fn launch(shards: Shards, options: Options, store: Store) -> Result<Life> {
+/// The roles of a process, as its main thread follows them.
+pub(crate) struct Life {
+    /// Only a cluster's node can have any.
+    pub has_coordination: Option<oneshot::Receiver<Coordination>>,
+    pub is_ready: oneshot::Receiver<Ready>,
+    pub has_ended: oneshot::Receiver<Result<()>>,
+    pub stop: Stop,
+}
+
+pub(crate) struct Ready {
+    pub services: Services,
+    /// Of Pulsar's protocol.
+    pub ports: Option<Ports>,
+    pub peer_address: Option<SocketAddr>,
+}
+
+/// A request to stop that comes during the start is kept until the server is ready.
+pub(crate) fn launch_standalone(
+    shards: &Shards,
+    options: wiring::Options,
+    metadata: Metadata,
+) -> Life {
+    let (stop, (ready, is_ready), (ended, has_ended)) =
+        (Stop::new(), oneshot::channel(), oneshot::channel());
+    let (all, told) = (shards.clone(), stop.wait());
+    let live = async move || {
+        let server = standalone::start(all, options, metadata).await?;
+        let services = server.services();
+        drop(ready.send(Ready {
+            ports: services.broker.as_ref().map(|it| it.identity().ports()),
+            services,
+            peer_address: None,
+        }));
+        if let Either::Left((failure, _)) = select(pin!(server.failed()), told).await {
+            bail!(failure);
+        }
+        server.stop().await;
+        Ok(())
+    };
+    shards.spawn_on(ShardId(0), async move || drop(ended.send(live().await)));
+    Life {
+        has_coordination: None,
+        is_ready,
+        has_ended,
+        stop,
+    }
+}
+
+pub(crate) fn launch_node(shards: Shards, options: Options, store: Store) -> Result<Life> {
     let (stop, (ready, is_ready), (ended, has_ended)) =
         (Stop::new(), oneshot::channel(), oneshot::channel());
     let ((coordination, has_coordination), told) = (oneshot::channel(), stop.clone());

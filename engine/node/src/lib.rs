@@ -7,6 +7,7 @@ pub mod doctor;
 mod machine;
 pub mod metadata;
 pub mod node;
+mod ports;
 mod proxy;
 pub mod server;
 pub mod standalone;

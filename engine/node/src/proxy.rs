@@ -15,8 +15,8 @@ use geminga_proxy::Proxy;
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool, PerShard, Shards, spawn};
 
+use crate::control::Ready;
 use crate::node::{CONTROL_BYTES, Options, Store};
-use crate::server::Ready;
 use crate::wiring::BUFFER_SIXTEENTHS;
 
 /// The calling executor follows the list of brokers.

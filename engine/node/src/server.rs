@@ -3,24 +3,22 @@
 //! The main thread runs tokio, for HTTP and signals. Whatever can refuse a start is claimed before
 //! anything is logged, so that a refusal is the only line printed.
 
-use std::io::{self, ErrorKind, IsTerminal};
-use std::net::{SocketAddr, TcpListener, UdpSocket};
-use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::io::IsTerminal;
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use futures::channel::oneshot;
-use futures::future::{Either, OptionFuture, select};
-use geminga_admin::{Coordination, Offers, Services};
+use futures::future::OptionFuture;
+use geminga_admin::{Offers, Services};
 use geminga_auth::Authenticator;
 use geminga_bookie::Storage;
-use geminga_coord::Metadata;
 use geminga_coord::embedded::Embedded;
 use geminga_coord::etcd::Etcd;
 use geminga_coord::zookeeper::ZooKeeper;
-use geminga_netproto::peer::{Credentials, Transport};
-use geminga_netproto::tls::{Acceptor, Ports, Scheme};
+use geminga_netproto::peer::Credentials;
+use geminga_netproto::tls::{Acceptor, Scheme};
 use geminga_raft::StoreFile;
 use geminga_shard::sync::Stop;
 use geminga_shard::{Io, ShardId, Shards, ShardsConfig};
@@ -30,37 +28,17 @@ use tracing::{Level, field, info, warn};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::config::{Config, Keys, Membership, MetadataUrl, Roles};
+use crate::config::{Config, Membership, MetadataUrl, Roles};
 use crate::directories::Directories;
 use crate::node::Store;
-use crate::wiring::{self, cannot_listen};
-use crate::{control, machine, standalone};
+use crate::ports::{listen, try_ports};
+use crate::{control, machine, wiring};
 
 pub(crate) const METADATA_FILE: &str = "metadata.redb";
 const OFFLOAD_NOTE_FILE: &str = "offload-directory";
 
-/// The kernel closes a killed process's io_uring, and so its listener, some time after the process
-/// has gone. A restart that follows at once must outwait that.
-const PORT_PATIENCE: Duration = Duration::from_secs(1);
-
 /// How often the files of certificates are looked at. A change counts once it has been seen twice.
 const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
-
-/// The roles of a process, as its main thread follows them.
-pub(crate) struct Life {
-    /// Only a cluster's node can have any.
-    pub has_coordination: Option<oneshot::Receiver<Coordination>>,
-    pub is_ready: oneshot::Receiver<Ready>,
-    pub has_ended: oneshot::Receiver<Result<()>>,
-    pub stop: Stop,
-}
-
-pub(crate) struct Ready {
-    pub services: Services,
-    /// Of Pulsar's protocol.
-    pub ports: Option<Ports>,
-    pub peer_address: Option<SocketAddr>,
-}
 
 /// Returns after a clean stop. After an error threads may still run, so the process must exit.
 pub fn run_standalone(config: Config) -> Result<()> {
@@ -185,7 +163,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     let (mut etcd, mut zookeeper) = (None, None);
     let own_store = embedded.as_ref().map(Embedded::metadata);
     let mut life = match membership {
-        None => launch_standalone(&shards, options, own_store.expect("it has every role")),
+        None => control::launch_standalone(&shards, options, own_store.expect("it has every role")),
         Some(membership) => {
             let store = match membership.metadata.clone() {
                 MetadataUrl::Etcd(members) => {
@@ -199,7 +177,7 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
             };
             let first = http_address.or(https_address).expect("one port is open");
             let options = membership.options(&keys, options, first.port());
-            control::launch(shards.clone(), options, store)?
+            control::launch_node(shards.clone(), options, store)?
         }
     };
 
@@ -277,34 +255,6 @@ async fn serve(Config { keys, resources }: Config, membership: Option<Membership
     Ok(())
 }
 
-/// A request to stop that comes during the start is kept until the server is ready.
-fn launch_standalone(shards: &Shards, options: wiring::Options, metadata: Metadata) -> Life {
-    let (stop, (ready, is_ready), (ended, has_ended)) =
-        (Stop::new(), oneshot::channel(), oneshot::channel());
-    let (all, told) = (shards.clone(), stop.wait());
-    let live = async move || {
-        let server = standalone::start(all, options, metadata).await?;
-        let services = server.services();
-        drop(ready.send(Ready {
-            ports: services.broker.as_ref().map(|it| it.identity().ports()),
-            services,
-            peer_address: None,
-        }));
-        if let Either::Left((failure, _)) = select(pin!(server.failed()), told).await {
-            bail!(failure);
-        }
-        server.stop().await;
-        Ok(())
-    };
-    shards.spawn_on(ShardId(0), async move || drop(ended.send(live().await)));
-    Life {
-        has_coordination: None,
-        is_ready,
-        has_ended,
-        stop,
-    }
-}
-
 /// On a thread of its own, which ends with the process: a file system that hangs holds up nothing else.
 fn keep_renewing(for_clients: Option<Acceptor>, for_nodes: Option<Credentials>) -> Result<()> {
     if for_clients.is_none() && for_nodes.is_none() {
@@ -322,60 +272,6 @@ fn keep_renewing(for_clients: Option<Acceptor>, for_nodes: Option<Credentials>) 
         .spawn(renew)
         .map(drop)
         .context("cannot start a thread")
-}
-
-/// Only trials: shards open the real ports, once storage has been replayed.
-fn try_ports(
-    keys: &Keys,
-    roles: Roles,
-    membership: Option<&Membership>,
-    shards: usize,
-) -> Result<()> {
-    let at = |port| SocketAddr::new(keys.bind.0, port);
-    if roles.broker || roles.proxy {
-        if !keys.tls.only {
-            listen(at(keys.port), "--port", TcpListener::bind)?;
-        }
-        if keys.tls.is_on() {
-            listen(at(keys.tls.port()), "tls.port", TcpListener::bind)?;
-        }
-        if keys.tls.quic {
-            listen(at(keys.tls.port()), "tls.port", UdpSocket::bind)?;
-        }
-        let count = keys.shard_port_count(shards);
-        let ports =
-            (keys.shard_port_base.into_iter()).flat_map(|base| (base..=u16::MAX).take(count));
-        for (index, port) in ports.enumerate() {
-            listen(at(port), "--shard-port-base", TcpListener::bind)?;
-            if keys.tls.quic && index + shards >= count {
-                listen(at(port), "--shard-port-base", UdpSocket::bind)?;
-            }
-        }
-    }
-    match membership.filter(|_| !roles.proxy) {
-        Some(Membership {
-            transport: Transport::Tcp | Transport::Tls(_),
-            peer_port,
-            ..
-        }) => drop(listen(at(*peer_port), "--peer-port", TcpListener::bind)?),
-        Some(Membership { peer_port, .. }) => {
-            drop(listen(at(*peer_port), "--peer-port", UdpSocket::bind)?)
-        }
-        None => {}
-    }
-    Ok(())
-}
-
-fn listen<T>(address: SocketAddr, flag: &str, bind: fn(SocketAddr) -> io::Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PORT_PATIENCE;
-    loop {
-        match bind(address) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            bound => return bound.map_err(|error| cannot_listen(address, flag, error)),
-        }
-    }
 }
 
 /// The requests to stop.

@@ -1,11 +1,12 @@
 //! What a standalone server and a cluster's node put together in the same way.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use futures::future::{Either, select};
 use geminga_bookie::{Bookie, Redundancy};
 use geminga_broker::Identity;
 use geminga_log::Offloading;
@@ -14,6 +15,8 @@ use geminga_netproto::tls::{Acceptor, Entrance, Ports};
 use geminga_shard::net::Listener;
 use geminga_shard::sync::Stop;
 use geminga_shard::{Budget, BufferPool};
+
+use crate::ports::cannot_listen;
 
 #[derive(Clone)]
 pub struct Options {
@@ -138,7 +141,6 @@ pub(crate) struct Failure {
 impl Failure {
     /// Runs `work` to its end, and meanwhile watches `bookie`.
     pub async fn watch(&self, bookie: &Bookie, work: impl Future<Output = ()> + Unpin) {
-        use futures::future::{Either, select};
         if let Either::Left((error, work)) = select(std::pin::pin!(bookie.failed()), work).await {
             self.reason.get_or_init(|| error.to_string());
             self.happened.stop();
@@ -150,21 +152,4 @@ impl Failure {
         self.happened.wait().await;
         self.reason.get().cloned().unwrap_or_default()
     }
-}
-
-/// Says what to do about a port that `flag` chose.
-pub(crate) fn cannot_listen(address: SocketAddr, flag: &str, error: io::Error) -> anyhow::Error {
-    let advice = match error.kind() {
-        ErrorKind::AddrInUse => {
-            format!("the port is in use; stop what is using it, or choose another with {flag}")
-        }
-        ErrorKind::PermissionDenied => {
-            format!("permission denied; choose a port above 1023 with {flag}")
-        }
-        ErrorKind::AddrNotAvailable => {
-            "this machine has no such address; choose one of its own with --bind".to_owned()
-        }
-        _ => error.to_string(),
-    };
-    anyhow!("cannot listen on {address}: {advice}")
 }

@@ -18,7 +18,7 @@ use geminga_shard::time;
 
 pub(crate) use self::routes::Routes;
 use crate::error::ApiError;
-use crate::extract::{self, Scope, Topic};
+use crate::extract;
 use crate::server::Secured;
 use crate::subscriptions::Subscription;
 
@@ -195,13 +195,7 @@ impl Gate {
 async fn need(who: Who, parts: &mut Parts) -> Result<Need, ApiError> {
     let named: BTreeMap<String, String> = extract::path(parts, &()).await?;
     let tenant = TenantName::new(named.get("tenant").map_or("", String::as_str))?;
-    let level = if named.contains_key("topic") {
-        Level::Topic(Topic::from_request_parts(parts, &()).await?.0)
-    } else if named.contains_key("namespace") {
-        Level::Namespace(Scope::from_request_parts(parts, &()).await?.namespace)
-    } else {
-        Level::Tenant(tenant.clone())
-    };
+    let level = extract::level(parts).await?;
     Ok(match (who, level) {
         (Who::SetterOf(policy), level) => Need::Policy(level, policy),
         (Who::User, Level::Namespace(name)) => Need::Namespace(name),

@@ -5,7 +5,6 @@
 
 use std::net::IpAddr;
 
-use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use geminga_broker::Identity;
 
@@ -65,7 +64,7 @@ pub(crate) fn check_name(headers: &HeaderMap, identity: &Identity) -> Result<(),
     if !headers.contains_key(header::ORIGIN) || !is_on_loopback {
         return Ok(());
     }
-    let host = (headers.get(header::HOST)).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+    let host = crate::extract::authority(headers);
     let is_own = |host: &str| {
         let is = |name: &str| host.eq_ignore_ascii_case(name);
         host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()

@@ -20,19 +20,16 @@ pub(crate) use self::parameters::Subscription;
 use self::parameters::{Number, Place};
 use self::partitions::{apply, apply_to_all};
 pub(crate) use self::partitions::{check_single, copy_to_partitions};
-use crate::Api;
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
-use crate::extract::{Body, Query};
+use crate::error::{ApiError, Done};
+use crate::extract::{Body, Deletion, Query};
 use crate::owner::OwnTopic;
-
-type Done = Result<StatusCode, ApiError>;
+use crate::{Api, TOPIC};
 
 const DONE: Done = Ok(StatusCode::NO_CONTENT);
 
 pub(crate) fn routes() -> Routes<Api> {
-    let topic =
-        |rest: &str| format!("/admin/v2/{{domain}}/{{tenant}}/{{namespace}}/{{topic}}{rest}");
+    let topic = |rest: &str| format!("{TOPIC}{rest}");
     let subscription = |rest: &str| topic(&format!("/subscription/{{subscription}}{rest}"));
     Routes::new()
         .route(&topic("/subscriptions"), get(list), Who::Consumer)
@@ -140,17 +137,11 @@ async fn create(
     DONE
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct DeleteQuery {
-    force: bool,
-}
-
 async fn delete(
     State(api): State<Api>,
     OwnTopic(topic): OwnTopic,
     Subscription(name): Subscription,
-    Query(DeleteQuery { force }): Query<DeleteQuery>,
+    Query(Deletion { force }): Query<Deletion>,
 ) -> Done {
     let change = Change::Delete { force };
     apply(&api, &topic, &name, &change).await.and(DONE)

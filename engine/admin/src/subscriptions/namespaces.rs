@@ -7,18 +7,19 @@ use futures::{StreamExt, TryStreamExt};
 use geminga_broker::Domain;
 use geminga_broker::subscription::Change;
 
+use super::DONE;
 use super::parameters::SubscriptionEverywhere;
 use super::partitions::{apply, apply_to_all, excuse};
-use super::{DONE, Done};
-use crate::Api;
 use crate::access::{Routes, Who};
+use crate::error::Done;
 use crate::extract::Scope;
+use crate::{Api, NAMESPACE};
 
 /// Each may be working on many partitions.
 const TOPICS_AT_ONCE: usize = 8;
 
 pub(super) fn routes() -> Routes<Api> {
-    let path = |rest: &str| format!("/admin/v2/namespaces/{{tenant}}/{{namespace}}{rest}");
+    let path = |rest: &str| format!("{NAMESPACE}{rest}");
     Routes::new()
         .route(&path("/clearBacklog"), post(clear_all), Who::Admin)
         .route(

@@ -21,12 +21,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{BASE, Extras, TXN, Txn, topics};
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
+use crate::error::{ApiError, Reply};
 use crate::extract::{Path, Query};
 use crate::owner::{self, Call};
 use crate::{Api, lookup};
-
-type Reply = Result<Json<Value>, ApiError>;
 
 /// A transaction is often slow because one of its topics is, and that must not hide it. So this is
 /// all the time that the topics of one coordinator's answer get.

@@ -13,11 +13,9 @@ use serde_json::Value;
 use super::{BASE, Extras, TXN, Txn};
 use crate::Api;
 use crate::access::{Routes, Who};
-use crate::error::ApiError;
+use crate::error::{ApiError, Reply};
 use crate::extract::{Path, Query};
 use crate::owner::{self, Call, OwnTopic, encoded};
-
-type Reply = Result<Json<Value>, ApiError>;
 
 const IN_BUFFER: &str = "transactionInBufferStats";
 const IN_PENDING_ACKS: &str = "transactionInPendingAckStats";

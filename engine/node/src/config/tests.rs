@@ -1,9 +1,11 @@
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use bytesize::{GIB, MIB};
 use clap::{CommandFactory, Parser};
 use tempfile::NamedTempFile;
 
+use super::layers::{PROFILE_KEY, Schema, built_in_profile, profile};
 use super::*;
 
 #[derive(Parser)]
