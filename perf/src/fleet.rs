@@ -9,11 +9,12 @@ use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use geminga_netproto::client::{Client, ClientConfig, ConsumerOptions, Outgoing, Start};
 use geminga_remote::Access;
-use geminga_shard::{ShardId, Shards, random, time};
+use geminga_shard::{Shards, random, time};
 use indicatif::{HumanCount, ProgressBar};
 use serde::Serialize;
 
 use crate::latency::{Latencies, Percentiles};
+use crate::on_first_shard;
 
 const SUBSCRIPTION: &str = "fleet";
 
@@ -67,7 +68,7 @@ pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
         "--sample is for a check"
     );
     let config = args.access.open([&args.url])?.client_config();
-    futures::executor::block_on(shards.spawn_on(ShardId(0), || work(args, config)))
+    on_first_shard(shards, || work(args, config))
 }
 
 async fn work(args: Args, config: ClientConfig) -> anyhow::Result<Report> {

@@ -1,7 +1,7 @@
 //! Signals, for the tools that have something to clean up before they exit.
 
 use std::io::{self, Write};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use geminga_shard::sync::Stop;
@@ -14,6 +14,10 @@ static INTERRUPT: LazyLock<Stop> = LazyLock::new(Stop::new);
 /// Stopped by the first SIGINT, SIGTERM or SIGHUP from now on. A second SIGINT or SIGTERM ends the
 /// process on the spot; a terminal that closes may well send SIGHUP twice.
 pub fn watch() -> io::Result<Stop> {
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if IS_WATCHING.swap(true, Ordering::Relaxed) {
+        return Ok(INTERRUPT.clone());
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     if !is_under_nohup() {
         signals.add_signal(SIGHUP)?;
@@ -26,11 +30,6 @@ pub fn watch() -> io::Result<Stop> {
     let thread = std::thread::Builder::new().name("signals".to_owned());
     thread.spawn(move || signals.forever().for_each(|_| INTERRUPT.stop()))?;
     Ok(INTERRUPT.clone())
-}
-
-/// Whether [`watch`] has seen one.
-pub fn has_come() -> bool {
-    INTERRUPT.is_stopped()
 }
 
 /// Unlike `eprintln!`, it does not panic, and so skip the cleaning up, once nobody is reading.

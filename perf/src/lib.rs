@@ -61,17 +61,9 @@ enum Tool {
 /// Prints the result. A run that was cut short or failed its checks is then an error too.
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.io.map_or_else(default_io, Ok)?.choose();
-    let start = match args.tool {
-        Tool::Run(_)
-        | Tool::Transactions(_)
-        | Tool::Ledger(_)
-        | Tool::Metadata(_)
-        | Tool::Quorum(_)
-            if args.cpus.is_empty() =>
-        {
-            Shards::start_on_shared_cpus
-        }
-        _ => Shards::start,
+    let start = match args.cpus.is_empty() && !matches!(args.tool, Tool::Disk(_)) {
+        true => Shards::start_on_shared_cpus,
+        false => Shards::start,
     };
     let shards = start(ShardsConfig {
         cpus: choose_cpus(&args.cpus)?,

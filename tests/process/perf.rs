@@ -293,6 +293,31 @@ fn neither_tool_fills_a_small_disk() {
     }
 }
 
+#[test]
+fn perf_run_deletes_its_subscription_on_any_signal_to_stop() {
+    let data = scratch();
+    let server = Server::start(&mut standalone(&data));
+    publish(&server, "perf", ["so that it exists"]);
+    let subscriptions =
+        || server.get_json("/admin/v2/persistent/public/default/perf/subscriptions");
+    // Under nohup the run would inherit an ignored SIGHUP. A handled one is reset for it.
+    signal_hook::flag::register(Signal::HUP.as_raw(), Default::default()).unwrap();
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        let words = format!("run --url {} --rate 10 --duration 1h", server.url());
+        let mut run = Process::spawn(&mut perf(&words));
+        eventually(|| match run.log().concat().contains("received") {
+            true => Ok(()),
+            false => Err("it has shown no progress".to_owned()),
+        });
+        assert_ne!(subscriptions(), json!([]));
+        assert_eq!(run.end_with(signal).code(), Some(1), "{signal:?}");
+        eventually(|| match subscriptions() {
+            left if left == json!([]) => Ok(()),
+            left => Err(format!("{signal:?} left {left}")),
+        });
+    }
+}
+
 fn transactions(server: &Server, words: &str) -> Command {
     perf(&format!("transactions --url {} {words}", server.url()))
 }

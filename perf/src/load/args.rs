@@ -7,8 +7,9 @@ use anyhow::ensure;
 use bytesize::ByteSize;
 use geminga_netproto::client::{ClientConfig, SubType};
 use geminga_remote::{Access, Remote};
-use humantime::parse_duration;
 use serde::Serialize;
+
+use crate::span_or_zero;
 
 const DURATION_DEFAULT: Duration = Duration::from_secs(10);
 
@@ -21,8 +22,9 @@ const ENTRY_BYTES_MAX: u64 = 128 << 20;
 /// Likewise, for messages so small that their count is what takes the memory.
 const BATCH_MESSAGES_MAX: u64 = 1 << 20;
 
-/// Longer times would overflow the clock.
-const TIME_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const PUBLISHING: &str = "Publishing";
+const CONSUMING: &str = "Consuming";
+const LENGTH: &str = "Length (the first limit reached ends the run)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -73,7 +75,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub connections: Option<u32>,
     /// Give up on a broker that makes no progress for this long
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = span_or_zero)]
     pub timeout: Duration,
 
     /// Producers on each topic or partition
@@ -81,23 +83,23 @@ pub struct Args {
         long,
         value_name = "N",
         default_value = "1",
-        help_heading = "Publishing"
+        help_heading = PUBLISHING
     )]
     pub producers: NonZeroU32,
     /// The payload of one message
-    #[arg(long, default_value = "1KiB", help_heading = "Publishing")]
+    #[arg(long, default_value = "1KiB", help_heading = PUBLISHING)]
     pub size: ByteSize,
     /// Send batches with this much payload, such as 128KiB [default: unbatched]
-    #[arg(long, value_name = "SIZE", help_heading = "Publishing")]
+    #[arg(long, value_name = "SIZE", help_heading = PUBLISHING)]
     pub batch_bytes: Option<ByteSize>,
     /// Messages or batches that one producer may have unconfirmed [default: 16MiB among all]
-    #[arg(long, value_name = "N", help_heading = "Publishing")]
+    #[arg(long, value_name = "N", help_heading = PUBLISHING)]
     pub in_flight: Option<NonZeroU32>,
     /// Messages a second, over all producers; a batch is due as a whole [default: flat out]
-    #[arg(long, value_name = "N", help_heading = "Publishing")]
+    #[arg(long, value_name = "N", help_heading = PUBLISHING)]
     pub rate: Option<NonZeroU64>,
     /// Cycle through this many keys [default: no key]
-    #[arg(long, value_name = "N", help_heading = "Publishing")]
+    #[arg(long, value_name = "N", help_heading = PUBLISHING)]
     pub keys: Option<NonZeroU64>,
 
     /// The stem of the subscriptions' names
@@ -105,7 +107,7 @@ pub struct Args {
         long,
         value_name = "NAME",
         default_value = "perf",
-        help_heading = "Consuming"
+        help_heading = CONSUMING
     )]
     pub subscription: String,
     /// Subscriptions on each topic
@@ -113,7 +115,7 @@ pub struct Args {
         long,
         value_name = "N",
         default_value = "1",
-        help_heading = "Consuming"
+        help_heading = CONSUMING
     )]
     pub subscriptions: NonZeroU32,
     /// Their type
@@ -122,7 +124,7 @@ pub struct Args {
         value_name = "TYPE",
         value_enum,
         default_value = "exclusive",
-        help_heading = "Consuming"
+        help_heading = CONSUMING
     )]
     pub kind: Kind,
     /// Consumers on each subscription, in end-to-end mode
@@ -130,35 +132,35 @@ pub struct Args {
         long,
         value_name = "N",
         default_value = "1",
-        help_heading = "Consuming"
+        help_heading = CONSUMING
     )]
     pub consumers: NonZeroU32,
 
     /// Publish for this long first, without measuring
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time, help_heading = "Length (the first limit reached ends the run)")]
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = span_or_zero, help_heading = LENGTH)]
     pub warm_up: Duration,
     /// Stop after this long [default: 10s if publishing with no other limit]
-    #[arg(long, value_name = "TIME", value_parser = time, help_heading = "Length (the first limit reached ends the run)")]
+    #[arg(long, value_name = "TIME", value_parser = span_or_zero, help_heading = LENGTH)]
     pub duration: Option<Duration>,
     /// Stop after this many messages; a drain fails if the backlog has fewer
     #[arg(
         long,
         value_name = "N",
-        help_heading = "Length (the first limit reached ends the run)"
+        help_heading = LENGTH
     )]
     pub messages: Option<NonZeroU64>,
     /// The same, as this much payload in messages of --size
     #[arg(
         long,
         value_name = "SIZE",
-        help_heading = "Length (the first limit reached ends the run)"
+        help_heading = LENGTH
     )]
     pub bytes: Option<ByteSize>,
     /// For scripts: warm up until a line comes on standard input, and stop when that input ends
     #[arg(
         long,
         conflicts_with_all = ["warm_up", "duration"],
-        help_heading = "Length (the first limit reached ends the run)"
+        help_heading = LENGTH
     )]
     pub cued: bool,
 
@@ -167,13 +169,6 @@ pub struct Args {
     /// What `access` comes to, once its files are read.
     #[arg(skip)]
     pub remote: Remote,
-}
-
-fn time(text: &str) -> Result<Duration, String> {
-    match parse_duration(text) {
-        Ok(time) if time > TIME_MAX => Err("that is over ten years".into()),
-        parsed => parsed.map_err(|error| error.to_string()),
-    }
 }
 
 impl Args {

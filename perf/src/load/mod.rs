@@ -14,7 +14,7 @@ mod window;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -22,12 +22,13 @@ use futures::future::{Either, join_all};
 use geminga_shard::sync::Stop;
 use geminga_shard::{ShardId, Shards};
 use indicatif::{HumanCount, ProgressBar};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use args::Args;
 pub use report::Figures;
 use report::{Report, Tally};
 use window::Cues;
+
+use crate::{interrupt, on_first_shard};
 
 /// How soon the end of a run, or Ctrl-C, is noticed. Figures never depend on it.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
@@ -68,17 +69,10 @@ pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
     args.validate()?;
     topics::create(&args)?;
     let run = Run::new(args);
-    let partitions = futures::executor::block_on(shards.spawn_on(ShardId(0), {
-        let run = run.clone();
-        move || async move { topics::partitions(&run.args).await }
-    }))?;
+    let asking = run.clone();
+    let partitions = on_first_shard(shards, async move || topics::partitions(&asking.args).await)?;
 
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        // A second signal finds the flag set, and ends the process on the spot.
-        signal_hook::flag::register_conditional_default(signal, interrupted.clone())?;
-        signal_hook::flag::register(signal, interrupted.clone())?;
-    }
+    let interrupted = interrupt::watch()?;
     if run.args.cued {
         window::follow_standard_input(run.clone());
     }
@@ -96,7 +90,7 @@ pub fn run(args: Args, shards: &Shards) -> anyhow::Result<Report> {
         if let Some(tallies) = (&mut workers).now_or_never() {
             break tallies;
         }
-        if interrupted.load(Ordering::Relaxed) || crate::interrupt::has_come() {
+        if interrupted.is_stopped() {
             run.abort.stop();
         }
         progress.show(&run);
@@ -145,8 +139,7 @@ impl Progress {
             }
         }
         if self.bar.is_hidden() {
-            // Progress is not worth failing a run for.
-            std::io::Write::write_all(&mut std::io::stderr(), (line + "\n").as_bytes()).ok();
+            interrupt::note(line);
         } else {
             self.bar.set_message(line);
         }
