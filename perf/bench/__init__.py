@@ -1,1 +1,1 @@
-"""The benchmarks behind `perf/compare`, `perf/floor` and `perf/steady`."""
+"""The benchmarks behind the scripts in `perf/`, which docs/benchmarks.md describes."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from .figure import Figure, medians, show
-from .machine import claimed, exit_status, parser_for, positive
+from .machine import claimed, exit_status, figures_parser, positive
 from .process import MeasurementError, run
 from .scrape import DISK_BYTES, TOPICS_PER_MIB
 from .server import Server, request
@@ -79,10 +79,8 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add, default = parser.add_argument, "default: %(default)s"
     add("--topics", type=positive(int), default=100_000, metavar="N", help=default)
-    add("--rounds", type=positive(int), default=3, metavar="N", help=default)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

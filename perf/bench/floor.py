@@ -17,15 +17,14 @@ from typing import Any
 
 from .disk import finish_work
 from .figure import Figure, medians, show
-from .generator import Generator
-from .machine import HOST, MIB, Machine, claimed, exit_status, parser_for, positive, require
+from .generator import BATCHED, Generator
+from .machine import HOST, MIB, Machine, claimed, exit_status, figures_parser, positive, require
 from .process import MeasurementError, json_from, say
 from .server import START_SECONDS_MAX, Server
 from .systems.geminga import standalone
 
 MESSAGE_BYTES = 1024
 RECEIPT_BYTES = 32
-BATCHED = ("--batch-bytes", "128KiB")
 MEMORY_BUDGET_MIB = 512
 # Longer than the mover waits before it starts.
 QUIET_SECONDS = 2
@@ -186,15 +185,14 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
     quick_help = f"one round of {QUICK_SECONDS} s runs, held to looser bounds: about a minute"
     add("--quick", action="store_true", help=quick_help)
-    add("--rounds", type=positive(int), metavar="N", help="default: 3")
+    parser.set_defaults(rounds=None)
     seconds_help = f"of a run, whose bytes are in proportion; default: {SECONDS}"
     add("--seconds", type=positive(int), metavar="N", help=seconds_help)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     arguments.rounds = arguments.rounds or (1 if arguments.quick else 3)
     arguments.seconds = arguments.seconds or (QUICK_SECONDS if arguments.quick else SECONDS)

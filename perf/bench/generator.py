@@ -13,6 +13,8 @@ from .server import Server
 from .traffic import Pace, Traffic, from_report
 from .workload import Workload
 
+BATCHED = ("--batch-bytes", "128KiB")
+
 
 @dataclass(frozen=True)
 class Cued:

@@ -16,7 +16,7 @@ from typing import Any
 from .distance import Relay, Shape, Site, joined, plain_bytes_per_second, sites
 from .figure import Figure, medians, show
 from .generator import Generator
-from .machine import Machine, claimed, exit_status, parser_for, positive, require
+from .machine import Machine, claimed, exit_status, figures_parser, positive, require
 from .process import json_from, say
 from .server import Server
 from .systems.geminga import certify, standalone
@@ -150,7 +150,7 @@ def percentage(text: str) -> float:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add, whole, usual = parser.add_argument, positive(int), "default: %(default)s"
     add("--only", nargs="+", choices=SCHEMES, default=list(SCHEMES), help="the links to measure")
     add("--round-trip-ms", type=positive(float), default=50, metavar="MS", help=usual)
@@ -160,7 +160,5 @@ def main() -> int:
     rate_help = f"1 KiB messages a second over all topics, for the latencies; {usual}"
     add("--rate", type=whole, default=2000, metavar="N", help=rate_help)
     add("--seconds", type=whole, default=15, help=f"of each measurement; {usual}")
-    add("--rounds", type=whole, default=3, metavar="N", help=usual)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

@@ -91,6 +91,15 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def figures_parser(description: str | None) -> argparse.ArgumentParser:
+    """For a benchmark that takes the medians of some figures, and shows them."""
+    parser = parser_for(description)
+    rounds_help = "how many make a median; default: 3"
+    parser.add_argument("--rounds", type=positive(int), default=3, metavar="N", help=rounds_help)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    return parser
+
+
 def require(*tools: str) -> None:
     for tool in tools:
         if shutil.which(tool) is None:

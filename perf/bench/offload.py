@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from .figure import Figure, medians, show
-from .generator import Generator
-from .machine import HOST, TARGET, Machine, claimed, exit_status, parser_for, positive, require
+from .generator import BATCHED, Generator
+from .machine import HOST, TARGET, Machine, claimed, exit_status, figures_parser, positive, require
 from .process import Command, MeasurementError, json_from, run, say
 from .server import Server, empty_server
-from .steady import BATCHED
 from .systems.geminga import standalone
 
 READ_RATIO_MIN = 0.7
@@ -174,12 +173,10 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add = parser.add_argument
     add("--gigabytes", type=positive(float), default=10, metavar="N", help="default: %(default)s")
-    add("--rounds", type=positive(int), default=3, metavar="N", help="default: %(default)s")
     add("--weed", default=str(TARGET / "stores/bin/weed"), help="default: %(default)s")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the server")
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

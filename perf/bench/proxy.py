@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from . import workload
 from .figure import Figure, medians, show
 from .generator import Generator
-from .machine import HOST, MIB, Machine, claimed, exit_status, parser_for, positive
+from .machine import HOST, MIB, Machine, claimed, exit_status, figures_parser, positive
 from .process import Command, MeasurementError, cpu_seconds
 from .server import answers
 from .systems.geminga import cluster, node_flags
@@ -84,12 +84,10 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add, whole, usual = parser.add_argument, positive(int), "default: %(default)s"
     add("--seconds", type=positive(float), default=4, metavar="N", help=f"of a run; {usual}")
     rate_help = f"messages a second, for the latencies; {usual}"
     add("--rate", type=whole, default=1000, metavar="N", help=rate_help)
-    add("--rounds", type=whole, default=3, metavar="N", help=usual)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from .figure import Figure, medians, show
-from .generator import Generator
-from .machine import Machine, claimed, exit_status, parser_for, positive
+from .generator import BATCHED, Generator
+from .machine import Machine, claimed, exit_status, figures_parser
 from .process import json_from, say
 from .server import Server, answers
 from .systems.geminga import POLL_SECONDS, standalone
@@ -27,7 +27,6 @@ FEW_TOPICS, ACTIVE_TOPICS = 16, 10_000
 WINDOWS = (2, 6)
 CONSUMERS, MESSAGES_EACH = 10_000, 200
 BACKLOG_BYTES = 10**10
-BATCHED = ("--batch-bytes", "128KiB")
 
 
 def restart(machine: Machine, server: Server) -> float:
@@ -142,13 +141,11 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
-    add("--rounds", type=positive(int), default=3, metavar="N", help="default: %(default)s")
     topics_help = "of the fleet, and at least 10; default: %(default)s"
     add("--topics", type=int, default=1_000_000, metavar="N", help=topics_help)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     if arguments.topics < 10:
         parser.error("--topics must be at least 10")

@@ -14,7 +14,7 @@ from functools import partial
 
 from .figure import Figure, medians, show
 from .generator import Generator
-from .machine import HOST, MIB, Machine, claimed, exit_status, parser_for, positive, require
+from .machine import HOST, MIB, Machine, claimed, exit_status, figures_parser, positive, require
 from .process import MeasurementError, run, say
 from .server import REQUEST_SECONDS_MAX, Server, request
 from .systems.geminga import standalone
@@ -126,13 +126,11 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add, default = parser.add_argument, "default: %(default)s"
     add("--topics", type=positive(int), default=100_000, metavar="N", help=default)
     add("--level", choices=["namespace", "topic"], default="topic", help=default)
     add("--rate", type=positive(int), default=10_000, help=f"of the producer; {default}")
-    add("--rounds", type=positive(int), default=3, metavar="N", help=default)
     add("--seconds", type=positive(float), default=8, help=f"of each half of a round; {default}")
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

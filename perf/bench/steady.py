@@ -14,14 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .figure import Figure, medians, show
-from .generator import Generator
-from .machine import MIB, Machine, claimed, exit_status, parser_for, positive, require
+from .generator import BATCHED, Generator
+from .machine import MIB, Machine, claimed, exit_status, figures_parser, positive, require
 from .process import MeasurementError, say
 from .server import Server
 from .systems.geminga import standalone
 
 TOPICS = "persistent/public/default"
-BATCHED = ("--size", "1KiB", "--batch-bytes", "128KiB")
 QUIET_SECONDS = 8
 # Longer than the mover waits before it starts.
 SETTLE_SECONDS = 2.5
@@ -259,11 +258,10 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser, parts = parser_for(__doc__), [*DISTURBANCES, "long"]
+    parser, parts = figures_parser(__doc__), [*DISTURBANCES, "long"]
     add = parser.add_argument
     add("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     for flag, kind, default, meaning in [
-        ("--rounds", int, 3, "of each disturbance"),
         ("--rate", int, 5000, "1 KiB messages a second, of the load whose latency is watched"),
         ("--topics", int, 30_000, "to trim"),
         ("--minutes", float, 30, "of the long run"),
@@ -275,6 +273,5 @@ def main() -> int:
             metavar="N",
             help=f"{meaning}; default: {default}",
         )
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from .figure import Figure, medians, show
-from .generator import Generator
-from .machine import HOST, MIB, Machine, claimed, exit_status, parser_for, positive, require
+from .generator import BATCHED, Generator
+from .machine import HOST, MIB, Machine, claimed, exit_status, figures_parser, positive, require
 from .process import Command, MeasurementError, output_of, piped, run, say
 from .server import Server
-from .steady import BATCHED, P99_RATIO_MAX, p99
+from .steady import P99_RATIO_MAX, p99
 from .systems.geminga import certify, cluster, standalone
 from .workload import select
 
@@ -184,12 +184,10 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser, parts = parser_for(__doc__), ["rates", "neighbours", "tls"]
+    parser, parts = figures_parser(__doc__), ["rates", "neighbours", "tls"]
     add = parser.add_argument
     add("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
-    add("--rounds", type=positive(int), default=3, metavar="N", help="default: %(default)s")
     rate_help = "1 KiB messages a second, of the quiet tenant; default: %(default)s"
     add("--rate", type=positive(int), default=1000, metavar="N", help=rate_help)
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     return exit_status(lambda: measure(arguments))

@@ -13,7 +13,7 @@ from typing import Any
 from . import workload
 from .compare import override
 from .figure import Figure, medians, show
-from .machine import Machine, claimed, exit_status, parser_for, positive
+from .machine import Machine, claimed, exit_status, figures_parser, positive
 from .process import Command, MeasurementError, cpu_list, json_from, say
 from .registries import CACHE, Registries
 from .server import Server
@@ -112,18 +112,16 @@ def measure(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = parser_for(__doc__)
+    parser = figures_parser(__doc__)
     add, whole, usual = parser.add_argument, positive(int), "default: %(default)s"
     many_help = f"transactions under way in the second case; {usual}"
     add("--at-once", type=whole, default=256, metavar="N", help=many_help)
     add("--seconds", type=positive(float), default=5, metavar="N", help=f"of a run; {usual}")
-    add("--rounds", type=whole, default=3, metavar="N", help=usual)
     warm_help = f"the most that Pulsar's JVM may warm up for; {usual}"
     add("--warm-up", type=positive(float), default=100, metavar="SECONDS", help=warm_help)
     set_help = "a server's setting, as in pulsar:KEY=VALUE, or its option, as in pulsar:-Xmx8g"
     add("--set", type=override, action="append", default=[], metavar="SYSTEM:...", help=set_help)
     add("--cache", type=Path, default=CACHE, help=f"for Pulsar's jars; {usual}")
-    add("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_args()
     if arguments.at_once == 1:
         parser.error("--at-once must be above 1, which is measured in any case")
