@@ -10,6 +10,7 @@ use geminga_netproto::client::{Outgoing, ProducerOptions};
 use rustix::process::Signal;
 
 use self::session::{Session, path};
+use crate::metrics::exposition::Scrape;
 use crate::support::{Server, eventually, run, scratch, standalone};
 
 const TOPICS: &str = "/admin/v2/persistent/public/default";
@@ -18,12 +19,7 @@ const TOPICS: &str = "/admin/v2/persistent/public/default";
 const HASTY: &str = "--set=broker.keep_alive_seconds=2";
 
 fn metric(server: &Server, name: &str) -> f64 {
-    let (start, text) = (
-        format!("geminga_websocket_{name}{{"),
-        server.http("GET", "/metrics", "").1,
-    );
-    let line = text.lines().find(|line| line.starts_with(&start)).unwrap();
-    line.rsplit(' ').next().unwrap().parse().unwrap()
+    Scrape::of(server).sum(&format!("geminga_websocket_{name}"), &[])
 }
 
 #[track_caller]
