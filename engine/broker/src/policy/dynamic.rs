@@ -6,6 +6,9 @@ use serde_json::{Map, Value, json};
 use super::settings::{NON_PARTITIONED, PARTITIONED, retention_minutes, topic_type};
 use crate::{BrokerError, Config};
 
+const RETENTION_SIZE: &str = "defaultRetentionSizeInMB";
+const RETENTION_TIME: &str = "defaultRetentionTimeInMinutes";
+
 struct Dynamic {
     name: &'static str,
     /// The key in `[broker]` that it overrides.
@@ -67,9 +70,14 @@ static SETTINGS: &[Dynamic] = &[
         get: |config| config.compaction_threshold_bytes.0.into(),
         set: |config, text| number(text).map(|bytes| config.compaction_threshold_bytes.0 = bytes),
     },
-    dynamic!("defaultRetentionSizeInMB", retention_mib, number),
     Dynamic {
-        name: "defaultRetentionTimeInMinutes",
+        name: RETENTION_SIZE,
+        key: "retention_mib",
+        get: |config| config.retention_mib.into(),
+        set: |config, text| number(text).map(|mib| config.retention_mib = mib),
+    },
+    Dynamic {
+        name: RETENTION_TIME,
         key: "retention_seconds",
         get: |config| retention_minutes(config).into(),
         set: |config, text| {
@@ -148,6 +156,13 @@ pub(super) fn changed(config: &Config, changes: &Map<String, Value>) -> Config {
             (setting.set)(&mut config, text);
         }
     }
+    // They are changed one at a time, and either at 0 would make the other keep nothing.
+    match (config.retention_seconds, config.retention_mib) {
+        (0, 0) => {}
+        (0, _) if !changes.contains_key(RETENTION_TIME) => config.retention_seconds = -1,
+        (_, 0) if !changes.contains_key(RETENTION_SIZE) => config.retention_mib = -1,
+        _ => {}
+    }
     config
 }
 
@@ -158,4 +173,22 @@ pub fn values(config: &Config) -> impl Iterator<Item = (&'static str, String)> {
         Value::Null => (setting.name, String::new()),
         other => (setting.name, other.to_string()),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_half_of_retention_leaves_the_other_unlimited_unless_that_is_set_too() {
+        let in_force = |changes: Value| {
+            let config = changed(&Config::default(), changes.as_object().unwrap());
+            (config.retention_seconds, config.retention_mib)
+        };
+        assert_eq!(in_force(json!({})), (0, 0));
+        assert_eq!(in_force(json!({RETENTION_TIME: "60"})), (3600, -1));
+        assert_eq!(in_force(json!({RETENTION_SIZE: "5"})), (-1, 5));
+        let both = json!({RETENTION_TIME: "60", RETENTION_SIZE: "0"});
+        assert_eq!(in_force(both), (3600, 0));
+    }
 }
