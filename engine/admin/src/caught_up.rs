@@ -100,9 +100,11 @@ impl CatchingUp {
             found = roster.shortfall().await?;
         }
         for (done, &ledger) in found.ledgers.iter().enumerate() {
-            while roster.is_under_replicated(ledger).await? {
+            while roster.awaits_repair(ledger).await? {
                 let left = found.ledgers.len() - done;
-                awaiting(&format!("the repair of up to {left} ledgers"));
+                awaiting(&format!(
+                    "the repair of up to {left} ledgers, first of {ledger}"
+                ));
                 sleep(LOOK_EVERY).await;
             }
         }

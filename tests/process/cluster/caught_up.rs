@@ -39,6 +39,23 @@ fn a_bookie_has_caught_up_once_the_ledgers_that_lacked_a_copy_are_whole() {
 }
 
 #[test]
+fn a_ledger_that_is_lost_altogether_is_not_waited_for() {
+    let mut cluster = Cluster::start(&["coord,broker", "bookie"], &["--set=cluster.quorum=1/1/1"]);
+    let admin = |cluster: &Cluster, path: &str| {
+        let path = format!("/admin/v2/persistent/public/default/t/{path}");
+        assert_eq!(cluster.broker().http("PUT", &path, "").0, 204);
+    };
+    admin(&cluster, "subscription/s");
+    publish(cluster.broker(), "t", 0..3);
+    admin(&cluster, "unload");
+    cluster[1].kill();
+    cluster[1].wipe("data");
+    cluster[1].start();
+    await_answer(&cluster[1], 200, "OK");
+    assert_ne!(cluster[0].bookies()["underReplicatedLedgers"], 0);
+}
+
+#[test]
 fn a_bookie_gives_open_ledgers_the_time_to_show_their_gaps() {
     let cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &[]);
     publish(cluster.broker(), "t", 0..1);

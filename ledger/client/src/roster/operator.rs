@@ -28,7 +28,7 @@ pub struct Census {
 
 #[derive(Debug, Default)]
 pub struct Shortfall {
-    /// The under-replicated ledgers whose records can be read.
+    /// The under-replicated ledgers whose records can be read, and that have a member left.
     pub ledgers: Vec<LedgerId>,
     /// These may have gaps that their records do not show yet.
     pub has_open_ledgers: bool,
@@ -48,6 +48,16 @@ fn lacks_a_copy(record: &LedgerRecord, standings: &BTreeMap<BookieId, Standing>)
     let serves = |it: &Standing| it.status() != Status::Down && it.duty != Duty::Lost;
     let is_there = |bookie| standings.get(&bookie).is_some_and(serves);
     !record.doubtful().is_empty() || !record.bookies().into_iter().all(is_there)
+}
+
+/// With every member lost there is nothing to copy from, and nothing that a restart could take away.
+fn awaits_repair(record: &LedgerRecord, standings: &BTreeMap<BookieId, Standing>) -> bool {
+    let is_left = |bookie| {
+        standings
+            .get(&bookie)
+            .is_some_and(|it| it.duty != Duty::Lost)
+    };
+    lacks_a_copy(record, standings) && record.bookies().into_iter().any(is_left)
 }
 
 impl Roster {
@@ -88,16 +98,16 @@ impl Roster {
         while let Some(page) = pages.try_next().await? {
             for (ledger, record) in page.into_iter().flatten() {
                 found.has_open_ledgers |= !matches!(record.state, State::Closed(_));
-                (found.ledgers).extend(lacks_a_copy(&record, &standings).then_some(ledger));
+                (found.ledgers).extend(awaits_repair(&record, &standings).then_some(ledger));
             }
         }
         Ok(found)
     }
 
-    /// A ledger that has been deleted is not.
-    pub async fn is_under_replicated(&self, ledger: LedgerId) -> Result<bool, MetadataError> {
+    /// Whether it still belongs in a [`Shortfall`].
+    pub async fn awaits_repair(&self, ledger: LedgerId) -> Result<bool, MetadataError> {
         let found = LedgerRecord::fetch(&self.metadata, ledger).await?;
-        Ok(found.is_some_and(|(record, _)| lacks_a_copy(&record, &self.standings())))
+        Ok(found.is_some_and(|(record, _)| awaits_repair(&record, &self.standings())))
     }
 
     /// By its id, or by its address. There a lost bookie gives way to its successor.
