@@ -10,7 +10,7 @@ use geminga_netproto::pulsar::proto::{
 use geminga_netproto::pulsar::{compression, message};
 use serde_json::{Value, json};
 
-use crate::support::{Process, Server, geminga, run, scratch, standalone};
+use crate::support::{Process, Server, geminga, request, run, scratch, standalone};
 
 fn command(words: &str) -> Command {
     let mut command = geminga();
@@ -70,7 +70,7 @@ fn produce_and_consume_follow_a_topic_that_moves() {
         let process = Process::spawn(client(words).stdout(output));
         (process, BufReader::new(printed).lines())
     });
-    let mut before = "";
+    let (mut before, mut senders) = ("", Vec::new());
     for word in ["one", "two", "three"] {
         writeln!(lines, "{word}").unwrap();
         let [read, consumed] = consumers.each_mut().map(|(_, printed)| printed);
@@ -78,10 +78,17 @@ fn produce_and_consume_follow_a_topic_that_moves() {
         // The move may have overtaken the last ack.
         let mut consumed = consumed.map(Result::unwrap).skip_while(|it| it == before);
         assert_eq!(consumed.next().unwrap(), word);
-        let unload = "/admin/v2/persistent/public/default/t/unload";
-        assert_eq!(server.http("PUT", unload, "").0, 204);
+        let topic = "/admin/v2/persistent/public/default/t";
+        let latest = format!("http://{}{topic}/examinemessage", server.http_address);
+        let latest = request("GET", &latest, "").unwrap();
+        let header = |name: &str| latest.headers()[name].to_str().unwrap().to_owned();
+        senders.push(["X-Pulsar-producer-name", "X-Pulsar-sequence-id"].map(header));
+        assert_eq!(server.http("PUT", &format!("{topic}/unload"), "").0, 204);
         before = word;
     }
+    // Deduplication goes by these.
+    let name = senders[0][0].as_str();
+    assert_eq!(senders, [[name, "0"], [name, "1"], [name, "2"]]);
     drop(lines);
     assert_eq!(producer.wait().code(), Some(0));
 }

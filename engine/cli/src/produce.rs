@@ -57,11 +57,12 @@ pub fn produce(args: ProduceArgs) -> anyhow::Result<()> {
         }
         let mut producers = Vec::new();
         for partition in &partitions {
-            producers.push(open(&client, partition).await?);
+            producers.push(open(&client, partition, None).await?);
         }
         let mut pipeline = Pipeline {
             inputs: Some(source.start(producers[0].message_bytes_max())?),
             turn: random::below(producers.len() as u64) as usize,
+            awaited_ids: producers.iter().map(Producer::next_sequence_id).collect(),
             producers,
             key: args.key,
             unconfirmed: VecDeque::new(),
@@ -82,8 +83,9 @@ fn counted(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
-async fn open(client: &Client, partition: &str) -> anyhow::Result<Producer> {
+async fn open(client: &Client, partition: &str, name: Option<String>) -> anyhow::Result<Producer> {
     let options = ProducerOptions {
+        name,
         outstanding_max: UNCONFIRMED_MAX,
         ..ProducerOptions::default()
     };
@@ -161,6 +163,8 @@ struct Pipeline {
     /// `None` once nothing more is to be sent.
     inputs: Option<mailbox::Receiver<Input>>,
     producers: Vec<Producer>,
+    /// For each producer, the sequence id of its next receipt.
+    awaited_ids: Vec<u64>,
     key: Option<String>,
     turn: usize,
     /// Each message that has no receipt yet, with its producer.
@@ -182,7 +186,10 @@ impl Pipeline {
             if error.downcast_ref() != Some(&ClientError::ClosedByBroker) {
                 return polled;
             }
-            self.producers[moved] = open(client, &partitions[moved]).await?;
+            // By the same name and ids, deduplication knows what was stored without a receipt.
+            let name = Some(self.producers[moved].name());
+            self.producers[moved] = open(client, &partitions[moved], name).await?;
+            self.producers[moved].set_next_sequence_id(self.awaited_ids[moved]);
             for (_, message, _) in self.unconfirmed.iter().filter(|it| it.0 == moved) {
                 self.producers[moved].send(message)?;
             }
@@ -195,6 +202,7 @@ impl Pipeline {
                 && self.producers[index].poll_receipt(cx)?.is_ready()
             {
                 self.unconfirmed.pop_front();
+                self.awaited_ids[index] += 1;
                 self.confirmed += 1;
             }
             let input = match &mut self.inputs {
