@@ -56,6 +56,19 @@ def stranger_to(cluster, topic):
     return cluster.http[[status for status, _ in asked].index(307)]
 
 
+def test_a_forwarded_request_is_refused_what_the_owner_would_refuse(cluster):
+    topic = route("forwarded")
+    cluster.call("PUT", topic)
+    node = cluster.http.index(stranger_to(cluster, "forwarded"))
+    browser = {"User-Agent": "Mozilla/5.0", "Accept-Language": "en"}
+    peek = f"{topic}/subscription/made/position/1"
+    assert cluster.request("GET", peek, None, node, browser)[0] == 403
+    assert cluster.call("GET", f"{topic}/subscriptions") == []
+    lookup = "/lookup/v2/topic/persistent/shop/live/forwarded"
+    assert cluster.request("GET", lookup, None, node)[0] == 200
+    assert cluster.request("GET", lookup, None, node, {"X-Pulsar-ListenerName": "x"})[0] == 405
+
+
 def test_the_overview_sums_all_brokers_and_its_charts_follow(cluster, client, visit):
     cluster.namespace("charts/all")
     cluster.call("PUT", "/admin/v2/persistent/charts/all/clicks/partitions", 12)

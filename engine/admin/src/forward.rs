@@ -13,6 +13,15 @@ use crate::owner::{self, Call};
 
 const HEADER: &str = "x-geminga-forward";
 
+/// Those that a handler reads once it knows that the topic is its own.
+const PASSED_ON: [&str; 5] = [
+    "accept-language",
+    "user-agent",
+    crate::access::origin::FETCH_SITE,
+    crate::front::FACADE_HEADER,
+    crate::lookup::LISTENER_HEADER,
+];
+
 /// An extension of a redirect.
 #[derive(Clone)]
 pub(crate) struct Redirected {
@@ -29,12 +38,18 @@ pub(crate) async fn run(request: Request, next: Next) -> Result<Response, ApiErr
     }
     let (parts, body) = request.into_parts();
     let method = parts.method.clone();
+    let headers = (parts.headers.iter())
+        .filter(|(name, _)| PASSED_ON.contains(&name.as_str()))
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect();
     let body = crate::extract::bytes(Request::from_parts(parts.clone(), body)).await?;
     let mut answer = (next.run(Request::from_parts(parts, Body::from(body.clone())))).await;
     let Some(Redirected { api, owner, target }) = answer.extensions_mut().remove() else {
         return Ok(answer);
     };
-    let call = Call::new(method, target).with_bytes(body.into());
+    let call = Call::new(method, target)
+        .with_headers(headers)
+        .with_bytes(body.into());
     let mut answer = owner::relay(&api, &owner, call).await?;
     if answer.status() == StatusCode::TEMPORARY_REDIRECT {
         return Err(BrokerError::NotReady("The topic is moving to another broker").into());

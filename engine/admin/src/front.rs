@@ -27,7 +27,7 @@ const CERTIFICATE_HEADER: &str = "x-geminga-client-certificate";
 const ADDRESS_HEADER: &str = "x-geminga-client-address";
 
 /// No page can have a browser send a header that begins so, and thus choose the name it is checked by.
-const FACADE_HEADER: &str = "sec-geminga-proxy";
+pub(crate) const FACADE_HEADER: &str = "sec-geminga-proxy";
 
 /// Where a server's clients reach it.
 #[derive(Clone)]

@@ -18,6 +18,8 @@ use crate::extract::{Query, Topic};
 use crate::owner::OwnTopic;
 use crate::{Api, Facade};
 
+pub(crate) const LISTENER_HEADER: &str = "x-pulsar-listenername";
+
 pub(crate) fn routes() -> Routes<Api> {
     const TOPIC: &str = "/lookup/v2/topic/{domain}/{tenant}/{namespace}/{topic}";
     Routes::new().route(TOPIC, get(look_up), Who::User).route(
@@ -41,7 +43,7 @@ async fn look_up(
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let in_header = headers
-        .get("x-pulsar-listenername")
+        .get(LISTENER_HEADER)
         .is_some_and(|name| !name.is_empty());
     if in_header || !query.listener_name.is_empty() {
         return Err(BrokerError::Unsupported("named listeners").into());

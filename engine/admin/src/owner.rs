@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::{Body, to_bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{Method, Request, Uri, header};
+use axum::http::{HeaderMap, Method, Request, Uri, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{BoxError, Extension};
 use bytes::Bytes;
@@ -74,6 +74,7 @@ fn pairs(uri: &Uri) -> impl Iterator<Item = &str> {
 pub(crate) struct Call {
     method: Method,
     route: String,
+    headers: HeaderMap,
     body: Vec<u8>,
 }
 
@@ -83,12 +84,17 @@ impl Call {
         Self {
             method,
             route: route.into(),
+            headers: HeaderMap::new(),
             body: Vec::new(),
         }
     }
 
     pub fn with_body(self, json: &Value) -> Self {
         self.with_bytes(json.to_string().into_bytes())
+    }
+
+    pub fn with_headers(self, headers: HeaderMap) -> Self {
+        Self { headers, ..self }
     }
 
     pub fn with_bytes(self, body: Vec<u8>) -> Self {
@@ -179,6 +185,7 @@ pub(crate) async fn relay(
 ) -> Result<Response<Bytes>, BrokerError> {
     let (broker, target) = (&owner.http_address, call.route);
     let request = Request::builder().method(call.method).uri(&target);
+    let request = (call.headers.iter()).fold(request, |it, (name, value)| it.header(name, value));
     let request = request.header(header::HOST, &**broker);
     let asked = async { send(api, owner, request.body(Body::from(call.body))?).await };
     let answer = tokio::time::timeout(ASK_TIMEOUT, asked).await;

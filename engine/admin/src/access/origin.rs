@@ -11,7 +11,7 @@ use geminga_broker::Identity;
 use crate::Facade;
 use crate::error::ApiError;
 
-const FETCH_SITE: &str = "sec-fetch-site";
+pub(crate) const FETCH_SITE: &str = "sec-fetch-site";
 
 /// Whether a browser says that a page of another origin made the request. It sends
 /// `Sec-Fetch-Site` only over HTTPS and to its own machine.
