@@ -89,8 +89,12 @@ async fn copy(
 ) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
     while let Ok(bytes @ 1..) = from.read(&mut buffer).await {
-        to.write_all(&buffer[..bytes]).await?;
-        to.flush().await?;
+        if to.write_all(&buffer[..bytes]).await.is_err() || to.flush().await.is_err() {
+            // Closing a socket with bytes unread resets it, and takes its last answers along.
+            return tokio::io::copy(&mut from, &mut tokio::io::sink())
+                .await
+                .map(drop);
+        }
         count(bytes as u64);
     }
     to.shutdown().await
