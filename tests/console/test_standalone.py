@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from pulsar.schema import AvroSchema, JsonSchema, Record, String
 from servers import HOST
 
-TOPICS = 2000
+TOPICS = max(2000, int(os.environ.get("GEMINGA_TEST_TOPICS", 0)))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,8 @@ def messages(server, topic, query=""):
 
 def test_a_large_namespace_is_fetched_and_drawn_a_page_at_a_time(server, visit):
     server.namespace("t/big")
-    names = [f"device-{number:04}" for number in range(TOPICS)]
+    names = [f"device-{number:04}" for number in range(2000)]
+    names += [f"sensor-{number}" for number in range(2000, TOPICS)]
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda it: server.call("PUT", f"/admin/v2/persistent/t/big/{it}"), names))
     server.call("PUT", "/admin/v2/persistent/t/big/wide/partitions", 100_000)

@@ -131,7 +131,9 @@ fn workers_start_on_demand_are_bounded_and_end_with_their_executor() {
         let [writers, readers] = Io::Epoll.block_on(test).unwrap().unwrap();
         assert!((2..=8).contains(&writers) && (1..=8).contains(&readers));
         // A thread is listed for a moment after it has been joined.
+        let deadline = std::time::Instant::now() + Duration::from_secs(60);
         while workers("file-") > 0 {
+            assert!(std::time::Instant::now() < deadline, "a worker lives on");
             std::thread::yield_now();
         }
     });

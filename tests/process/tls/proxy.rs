@@ -262,9 +262,12 @@ fn a_token_is_renewed_through_the_proxy_or_its_connection_ends() {
             .await
             .unwrap();
         // One challenge comes from the broker of its lookups, and one from its topic's.
-        while issued.load(Ordering::Relaxed) < 2 {
-            time::sleep(Duration::from_millis(50)).await;
-        }
+        let challenged = async {
+            while issued.load(Ordering::Relaxed) < 2 {
+                time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        patiently("two challenges", challenged).await;
         // These need further brokers, which the first token would not satisfy.
         for index in 0..8 {
             let topic = format!("{TOPIC}{index}");
