@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from pulsar.schema import AvroSchema, JsonSchema, Record, String
 from servers import HOST
 
-TOPICS = max(2000, int(os.environ.get("GEMINGA_TEST_TOPICS", 0)))
+TOPICS = max(2000, int(os.environ.get("GEMINGA_TEST_TOPICS", "0")))
 
 
 @pytest.fixture(scope="module")

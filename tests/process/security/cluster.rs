@@ -113,8 +113,9 @@ fn a_grant_and_its_revocation_reach_the_other_broker() {
             is_attached.then_some(()).ok_or(stats.to_string())
         });
         here(remover, removal).unwrap();
-        consumer.wait();
-        assert!(consumer.log().concat().contains("the broker closed"));
+        // The broker closes it, and it is refused when it comes back.
+        assert_eq!(consumer.wait().code(), Some(6));
+        assert!(consumer.log().concat().contains("is not authorized"));
         assert_eq!(Process::spawn(&mut consume).wait().code(), Some(6));
     }
 }
