@@ -181,10 +181,7 @@ impl BrokerHandle {
     ) -> Result<(), BrokerError> {
         dynamic::check(&name, text.as_deref())?;
         self.edit_level(Level::Brokers, move |settings, _, _| {
-            match &text {
-                Some(text) => settings.insert(name.clone(), text.as_str().into()),
-                None => settings.remove(&name),
-            };
+            dynamic::record(settings, &name, text.as_deref());
             Ok(())
         })
         .await

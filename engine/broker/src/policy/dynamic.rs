@@ -148,6 +148,26 @@ pub(super) fn check(name: &str, text: Option<&str>) -> Result<(), BrokerError> {
     (config.check_ranges()).map_err(|rule| refuse(format!("is out of range: {rule}")))
 }
 
+/// Adds a checked value to the changes, or with `None` takes the setting's out.
+pub(super) fn record(changes: &mut Map<String, Value>, name: &str, text: Option<&str>) {
+    let Some(text) = text else {
+        changes.remove(name);
+        return;
+    };
+    changes.insert(name.into(), text.into());
+    // The 0 that once turned retention off would undo this.
+    let other = match name {
+        RETENTION_TIME => RETENTION_SIZE,
+        RETENTION_SIZE => RETENTION_TIME,
+        _ => return,
+    };
+    let is_zero = |text: &str| number(text) == Some(0i64);
+    let stored = changes.get(other).and_then(Value::as_str);
+    if !is_zero(text) && stored.is_some_and(is_zero) {
+        changes.remove(other);
+    }
+}
+
 /// A change that only a newer release understands has no effect here.
 pub(super) fn changed(config: &Config, changes: &Map<String, Value>) -> Config {
     let mut config = config.clone();
@@ -179,16 +199,32 @@ pub fn values(config: &Config) -> impl Iterator<Item = (&'static str, String)> {
 mod tests {
     use super::*;
 
+    const TIME: &str = RETENTION_TIME;
+    const SIZE: &str = RETENTION_SIZE;
+
+    fn retention_after(steps: &[(&str, &str)]) -> (i64, i64) {
+        let mut changes = Map::new();
+        for (name, text) in steps {
+            record(&mut changes, name, Some(text));
+        }
+        let config = changed(&Config::default(), &changes);
+        (config.retention_seconds, config.retention_mib)
+    }
+
     #[test]
     fn one_half_of_retention_leaves_the_other_unlimited_unless_that_is_set_too() {
-        let in_force = |changes: Value| {
-            let config = changed(&Config::default(), changes.as_object().unwrap());
-            (config.retention_seconds, config.retention_mib)
-        };
-        assert_eq!(in_force(json!({})), (0, 0));
-        assert_eq!(in_force(json!({RETENTION_TIME: "60"})), (3600, -1));
-        assert_eq!(in_force(json!({RETENTION_SIZE: "5"})), (-1, 5));
-        let both = json!({RETENTION_TIME: "60", RETENTION_SIZE: "0"});
-        assert_eq!(in_force(both), (3600, 0));
+        assert_eq!(retention_after(&[]), (0, 0));
+        assert_eq!(retention_after(&[(TIME, "60")]), (3600, -1));
+        assert_eq!(retention_after(&[(SIZE, "5")]), (-1, 5));
+        assert_eq!(retention_after(&[(SIZE, "5"), (TIME, "60")]), (3600, 5));
+        assert_eq!(retention_after(&[(TIME, "60"), (SIZE, "0")]), (3600, 0));
+    }
+
+    #[test]
+    fn retention_that_was_turned_off_comes_back_with_either_half() {
+        let off_and_then = |step| retention_after(&[(TIME, "0"), (SIZE, "0"), step]);
+        assert_eq!(off_and_then((TIME, "60")), (3600, -1));
+        assert_eq!(off_and_then((SIZE, "5")), (-1, 5));
+        assert_eq!(off_and_then((TIME, "0")), (0, 0));
     }
 }
