@@ -14,11 +14,10 @@ use crate::owner::{self, Call};
 const HEADER: &str = "x-geminga-forward";
 
 /// Those that a handler reads once it knows that the topic is its own.
-const PASSED_ON: [&str; 5] = [
+const PASSED_ON: [&str; 4] = [
     "accept-language",
     "user-agent",
     crate::access::origin::FETCH_SITE,
-    crate::front::FACADE_HEADER,
     crate::lookup::LISTENER_HEADER,
 ];
 
@@ -33,7 +32,9 @@ pub(crate) struct Redirected {
 
 /// The owner trusts this broker, so the request must have been authorized in full.
 pub(crate) async fn run(request: Request, next: Next) -> Result<Response, ApiError> {
-    if request.headers().get(HEADER).is_none_or(|it| it != "true") {
+    // A proxy follows the redirect itself, and so the owner learns the name that its client used.
+    let is_proxied = request.headers().contains_key(crate::front::FACADE_HEADER);
+    if is_proxied || request.headers().get(HEADER).is_none_or(|it| it != "true") {
         return Ok(next.run(request).await);
     }
     let (parts, body) = request.into_parts();

@@ -197,12 +197,15 @@ fn http_is_answered_by_the_owner_and_leads_only_to_the_proxy() {
         ));
         assert_eq!(found["brokerUrl"], proxy.url());
         assert_eq!(found["httpUrl"], format!("http://{}", proxy.http_address));
+
+        let lookup = format!("GET /lookup/v2/topic/persistent/public/default/{topic} HTTP/1.0");
+        for header in ["", "X-Geminga-Forward: true\r\n"] {
+            let named = format!("{lookup}\r\nHost: front.test:80\r\n{header}\r\n");
+            assert!(exchange(proxy, &named).contains("pulsar://front.test:16650"));
+        }
     }
     let own = proxy.get_json("/admin/v2/clusters/test");
     assert_eq!(own["brokerServiceUrl"], proxy.url());
-    let named =
-        "GET /lookup/v2/topic/persistent/public/default/t0 HTTP/1.0\r\nHost: front.test:80\r\n\r\n";
-    assert!(exchange(proxy, named).contains("pulsar://front.test:16650"));
 
     assert!(ask("GET", "/", "").1.contains("<html"));
     assert_eq!(ask("GET", &format!("{TOPICS}/missing/stats"), "").0, 404);
