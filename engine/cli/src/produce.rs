@@ -158,6 +158,14 @@ impl Source {
     }
 }
 
+fn offer(producer: &Producer, message: &Outgoing) -> Result<(), ClientError> {
+    match producer.send(message) {
+        // That shows again in the place of its receipt.
+        Ok(_) | Err(ClientError::ClosedByBroker) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
 /// Deals messages to the producers in turn, and takes their receipts in the same order.
 struct Pipeline {
     /// `None` once nothing more is to be sent.
@@ -191,7 +199,7 @@ impl Pipeline {
             self.producers[moved] = open(client, &partitions[moved], name).await?;
             self.producers[moved].set_next_sequence_id(self.awaited_ids[moved]);
             for (_, message, _) in self.unconfirmed.iter().filter(|it| it.0 == moved) {
-                self.producers[moved].send(message)?;
+                offer(&self.producers[moved], message)?;
             }
         }
     }
@@ -228,11 +236,7 @@ impl Pipeline {
             key: self.key.clone(),
             ..Outgoing::new(payload)
         };
-        match self.producers[self.turn].send(&message) {
-            // That shows again in the place of its receipt.
-            Ok(_) | Err(ClientError::ClosedByBroker) => {}
-            Err(error) => return Err(error.into()),
-        }
+        offer(&self.producers[self.turn], &message)?;
         self.unconfirmed.push_back((self.turn, message, charge));
         Ok(())
     }
