@@ -136,7 +136,7 @@ def test_the_manuals_secured_cluster_outlasts_a_machine_and_a_certificate(kubern
     kubernetes.settle()
     (new,) = (it for it in bookies() if it["id"] not in before)
     assert new["ledgers"] > 0
-    assert not any(it["ledgers"] for it in bookies() if it["state"] == "lost")
+    assert not any(it["ledgers"] for it in bookies() if it["state"] != "writable")
     traffic.verify()
     kubernetes.pods["geminga-broker-0"].execute("geminga", "metadata", "backup", "/tmp/backup")
 

@@ -96,7 +96,11 @@ fn beside_a_healthy_client(mut wave: impl FnMut(&Server)) {
         }
         println!("resident bytes after each wave: {resident:?}");
         let warm = resident[..WARMING_WAVES].iter().max().unwrap();
-        assert!(resident[resident.len() - 1] <= warm + GROWTH_BYTES_MAX);
+        // Caches and the allocator give memory back a little later, and a leak never does.
+        eventually(|| match server.process.memory_bytes("RssAnon") {
+            now if now <= warm + GROWTH_BYTES_MAX => Ok(()),
+            now => Err(format!("{now} bytes are resident, and were {warm}")),
+        });
     });
     let peak = server.process.memory_bytes("VmHWM");
     println!("at the peak: {peak}, with {code_bytes} of code");

@@ -19,6 +19,12 @@ def connect(url):
     return pulsar.Client(url, operation_timeout_seconds=PATIENCE_SECONDS, logger=logger)
 
 
+def fetch(call):
+    """Goes straight to the server, whatever proxy the environment names."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(call, timeout=PATIENCE_SECONDS)
+
+
 def request(method, path, body=None, root="admin/v2"):
     call = urllib.request.Request(
         f"{os.environ['PULSAR_HTTP_URL']}/{root}/{path}",
@@ -26,7 +32,7 @@ def request(method, path, body=None, root="admin/v2"):
         data=None if body is None else json.dumps(body).encode(),
         headers={"Content-Type": "application/json"},
     )
-    with urllib.request.urlopen(call, timeout=PATIENCE_SECONDS) as response:
+    with fetch(call) as response:
         return json.loads(response.read() or "null")
 
 

@@ -58,7 +58,7 @@ def test_steering_leaves_no_hop_for_a_message(topic):
         # A proxy takes each command to its shard.
         assert unsteered["relayedCommands"] == 0
         return
-    assert unsteered["relayedCommands"] > 250
+    assert unsteered["relayedBytes"] > unsteered["relayedCommands"] > 250
     assert unsteered["wakesFromOtherThreads"] > 250
 
 

@@ -3,6 +3,7 @@
 import datetime
 import os
 import ssl
+import time
 from pathlib import Path
 
 import pulsar
@@ -156,6 +157,16 @@ def test_a_negative_ack_waits_for_its_delay(topic):
         nack(socket, take(socket))
         assert numbers_in(ack(socket, take(socket))) == [1]
         assert_silent(socket)
+
+
+def test_a_negative_ack_comes_back_after_its_delay(topic):
+    with consumer(topic, negativeAckRedeliveryDelay=500, **SHARED) as socket:
+        fill(topic, range(1))
+        first = take(socket)
+        refused = time.monotonic()
+        nack(socket, first)
+        assert numbers_in(take(socket)) == [0]
+        assert time.monotonic() - refused >= 0.5
 
 
 def test_an_exclusive_subscription_goes_back_in_order(topic):

@@ -4,11 +4,10 @@ import base64
 import json
 import os
 import time
-import urllib.request
 
 import pulsar
 import pytest
-from support import admin, identity, numbers_of, publish, receive, request
+from support import admin, fetch, identity, numbers_of, publish, receive, request
 from websocket_support import (
     ask,
     closing,
@@ -91,7 +90,7 @@ def test_a_message_names_its_clusters_even_among_batches(topic):
     clusters = []
     for ledger, entry, _ in map(stock_id, ids):
         path = f"admin/v2/persistent/public/default/{topic}/ledger/{ledger}/entry/{entry}"
-        with urllib.request.urlopen(f"{os.environ['PULSAR_HTTP_URL']}/{path}") as answer:
+        with fetch(f"{os.environ['PULSAR_HTTP_URL']}/{path}") as answer:
             clusters.append(answer.headers["X-Pulsar-replicated-to"])
     assert clusters == ["west", "__local__"]
 

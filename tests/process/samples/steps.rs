@@ -11,6 +11,7 @@ use geminga_netproto::client::{
     AccessMode, Assembled, Assembler, Client, Consumer, ConsumerOptions, Message, Outgoing,
     ProducerOptions, Start, SubType, TxnId,
 };
+use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -188,7 +189,8 @@ impl Stage {
             Step::Start(servers) => self.start(servers),
             Step::On(name) => self.current = name.clone(),
             Step::Stop(name) => {
-                let server = self.servers.remove(name).unwrap();
+                let mut server = self.servers.remove(name).unwrap();
+                assert_eq!(server.process.end_with(Signal::TERM).code(), Some(0));
                 // Some records are rebuilt or left out, with no other sign.
                 let signs = [
                     "damaged",
@@ -198,7 +200,6 @@ impl Stage {
                 ];
                 let is_bad = |line: &String| signs.iter().any(|it| line.contains(it));
                 assert_eq!(server.process.log().into_iter().find(is_bad), None);
-                server.stop();
             }
             Step::Run(words, wanted) => {
                 compare(&output_of(&mut self.command(words)).unwrap(), wanted).unwrap();

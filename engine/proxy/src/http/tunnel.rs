@@ -99,3 +99,18 @@ async fn copy(
     }
     to.shutdown().await
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_sender_is_read_to_its_end_after_its_receiver_has_gone() {
+        let sent = vec![0; 3 * BUFFER_BYTES];
+        let mut unread = sent.as_slice();
+        let (to, _) = tokio::io::duplex(1);
+        let copied = copy(&mut unread, to, |_| panic!("nothing was passed on")).await;
+        copied.unwrap();
+        assert_eq!(unread.len(), 0);
+    }
+}
