@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::FutureExt;
 use geminga_bookie::{AddClass, AddError, BookieId, Entry, EntryId, LedgerId, Unknown};
+use geminga_shard::time::{self, Instant};
 use geminga_shard::{Task, spawn};
 
 use crate::Ledgers;
@@ -44,6 +46,9 @@ struct Progress {
     marked_bytes: usize,
     bytes_per_mark: usize,
     silent_ticks: u32,
+    /// One unconfirmed entry at a time, and when it was sent.
+    timed: Option<(EntryId, Instant)>,
+    last_delay: Duration,
 }
 
 pub(crate) enum News {
@@ -135,8 +140,26 @@ impl Member {
         let Stream::Open(adds) = &self.stream else {
             return None;
         };
-        let own = self.progress.sent_bytes - self.progress.confirmed_bytes;
-        Some(own.max(adds.link_backlog_bytes()))
+        Some(self.progress.owed_bytes().max(adds.link_backlog_bytes()))
+    }
+
+    /// How many ledgers like this one would make up its backlog; at least 1.
+    pub fn sharers(&self) -> f64 {
+        let own = self.progress.owed_bytes().max(1);
+        self.backlog_bytes().unwrap_or(0).max(own) as f64 / own as f64
+    }
+
+    /// Starts timing the entry that it was sent last, unless an earlier one is being timed.
+    pub fn time_last(&mut self) {
+        if let (None, Some(entry)) = (self.progress.timed, self.progress.sent) {
+            self.progress.timed = Some((entry, time::now()));
+        }
+    }
+
+    /// How long it takes to confirm an entry, as far as those that were timed show.
+    pub fn delay(&self) -> Duration {
+        let waited = self.progress.timed.map(|(_, sent)| sent.elapsed());
+        self.progress.last_delay.max(waited.unwrap_or_default())
     }
 
     /// Returns for how many ticks in a row it has owed an answer and given none.
@@ -152,6 +175,10 @@ impl Member {
 }
 
 impl Progress {
+    fn owed_bytes(&self) -> usize {
+        self.sent_bytes - self.confirmed_bytes
+    }
+
     #[inline]
     fn send(&mut self, entry: &Entry) {
         self.sent = Some(entry.header.entry);
@@ -165,6 +192,9 @@ impl Progress {
     fn confirm(&mut self, entry: EntryId) {
         self.confirmed = Some(entry);
         self.silent_ticks = 0;
+        if let Some((_, sent)) = self.timed.take_if(|timed| timed.0 <= entry) {
+            self.last_delay = sent.elapsed();
+        }
         while let Some((_, bytes)) = self.marks.pop_front_if(|mark| mark.0 <= entry) {
             self.confirmed_bytes = bytes;
         }

@@ -100,6 +100,7 @@ impl Replicas {
             if let Err(error) = self.members[position].add(entry) {
                 self.lose(position, error);
             } else if self.upkeep.is_some() {
+                self.members[position].time_last();
                 self.judge_lag(position);
             }
         }

@@ -7,7 +7,10 @@
 //!
 //! A wait is only a few times as long as confirmations take anyway. While the others keep up with
 //! ease that is next to nothing, so a frozen or sick member soon reaches the limit and is left.
-//! All the ledgers on a link see its backlog, so they wait together.
+//!
+//! All the ledgers on a link see its backlog. Once slowed they take turns, each finds the quorum
+//! idle and quick, and waits that are only a few times as long would not slow them at all. So
+//! their waits are longer, for as long as the member is close behind.
 
 use std::task::Context;
 use std::time::Duration;
@@ -21,6 +24,10 @@ use crate::Event;
 
 /// How many times the time to an ack quorum one wait may last.
 const LATENCIES_MAX: u32 = 4;
+/// By how much that is stretched at most, for the ledgers that share a backlog.
+const SHARERS_MAX: f64 = 4.0;
+/// How many times the time to an ack quorum a member may take, and count as close behind.
+const CLOSE_LATENCIES_MAX: u32 = 32;
 const WAIT_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -67,6 +74,14 @@ impl Patience {
             self.latency = repeated.max(self.latency * 7 / 8);
         }
     }
+
+    fn longest_wait(&self, member: &Member) -> Duration {
+        let sharers = match member.delay() <= self.latency * CLOSE_LATENCIES_MAX {
+            true => member.sharers().min(SHARERS_MAX),
+            false => 1.0,
+        };
+        WAIT_MAX.min((self.latency * LATENCIES_MAX).mul_f64(sharers))
+    }
 }
 
 impl Replicas {
@@ -85,7 +100,7 @@ impl Replicas {
         match &mut self.upkeep {
             Some(upkeep) if is_worth_it => {
                 if !upkeep.patience.is_waiting() {
-                    let longest = WAIT_MAX.min(upkeep.patience.latency * LATENCIES_MAX);
+                    let longest = upkeep.patience.longest_wait(member);
                     upkeep.patience.wait = Some((position, time::sleep(longest)));
                     upkeep.wake();
                 }

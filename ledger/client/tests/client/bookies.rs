@@ -31,7 +31,13 @@ pub struct Model {
     pub reads: Cell<u64>,
     /// Entries handed to its link.
     pub sent: Cell<u64>,
+    /// Stores one entry at a time over all ledgers, and its link tells their whole backlog.
+    pub is_shared: Cell<bool>,
+    busy_until: Cell<Option<time::Instant>>,
 }
+
+/// What the tests' entries take on a link.
+const ENTRY_BYTES: usize = 72;
 
 pub async fn pause(us_max: u64) {
     time::sleep(Duration::from_micros(random::below(us_max + 1))).await;
@@ -42,6 +48,17 @@ impl Model {
         while self.frozen.get() {
             time::sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    async fn take_time_to_add(&self) {
+        if !self.is_shared.get() {
+            return pause(self.add_delay_us_max.get()).await;
+        }
+        let now = time::now();
+        let start = self.busy_until.get().map_or(now, |until| until.max(now));
+        let end = start + Duration::from_micros(random::below(self.add_delay_us_max.get() + 1));
+        self.busy_until.set(Some(end));
+        time::sleep(end - now).await;
     }
 
     async fn arrives(&self) -> Result<(), String> {
@@ -103,6 +120,14 @@ impl Adds for Stream {
         let confirmed = self.answer.borrow().clone()?.filter(|&it| Some(it) > seen);
         confirmed.map_or(Poll::Pending, |entry| Poll::Ready(Ok(entry)))
     }
+
+    fn link_backlog_bytes(&self) -> usize {
+        let model = &self.model;
+        match model.is_shared.get() {
+            true => (model.sent.get() as usize - model.entries.borrow().len()) * ENTRY_BYTES,
+            false => 0,
+        }
+    }
 }
 
 impl Link for ModelLink {
@@ -125,7 +150,7 @@ impl Link for ModelLink {
                 && let Some(entry) = arriving.recv().await
             {
                 model.thawed().await;
-                pause(model.add_delay_us_max.get()).await;
+                model.take_time_to_add().await;
                 *answer.borrow_mut() = model.store(entry, class).map(Some);
                 answered.notify_all();
             }
@@ -233,7 +258,7 @@ impl Cluster {
 
     pub fn client(&self, shard: u16, shards: usize) -> Ledgers {
         let config = Config {
-            lag_bytes_max: 100 * 72,
+            lag_bytes_max: 100 * ENTRY_BYTES,
             ..Config::new(self.quorum)
         };
         let bookies = Rc::new(Models(self.bookies.clone()));

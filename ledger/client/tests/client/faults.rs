@@ -259,6 +259,44 @@ fn flat_out_a_much_slower_member_is_left_behind() {
     }
 }
 
+/// Writes twelve ledgers flat out over shared links, to a laggard and two bookies that take up to
+/// 1 ms for each entry. Returns whether it was left behind.
+fn share_a_laggard(seed: u64, laggard_us: u64) -> bool {
+    sim::run(seed, async move {
+        let cluster = Cluster::new(3, 3, 2);
+        let client = cluster.client(0, 1);
+        for (bookie, us) in cluster.bookies.iter().zip([laggard_us, 1000, 1000]) {
+            bookie.is_shared.set(true);
+            bookie.add_delay_us_max.set(us);
+        }
+        let mut writers = Vec::new();
+        for slot in 0..12 {
+            writers.push(cluster.create(&client, Slot(slot)).await);
+        }
+        let writing = writers.iter_mut().map(|writer| async {
+            let mut confirmed = 0;
+            while confirmed < 400 {
+                for entry in writer.sent().entries..confirmed + 2 {
+                    let payload = entry.to_le_bytes().to_vec();
+                    writer.add(payload.into(), 1, entry).unwrap();
+                }
+                let next = std::future::poll_fn(|cx| writer.poll_confirmed(cx));
+                confirmed = next.await.unwrap().entries;
+            }
+        });
+        futures::future::join_all(writing).await;
+        count(&client, Event::MemberTooSlow) > 0
+    })
+}
+
+#[test]
+fn many_ledgers_keep_a_somewhat_slower_member_and_leave_a_much_slower_one() {
+    for seed in 0..5 {
+        assert!(!share_a_laggard(seed, 1700), "seed {seed}");
+        assert!(share_a_laggard(seed, 20_000), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_member_that_alone_cannot_keep_up_hardly_delays_a_confirmation() {
     let (is_left, longest) = write_beside_a_laggard(1, 1, 50_000);
