@@ -152,7 +152,7 @@ impl Member {
     /// Starts timing the entry that it was sent last, unless an earlier one is being timed.
     pub fn time_last(&mut self) {
         if let (None, Some(entry)) = (self.progress.timed, self.progress.sent) {
-            self.progress.timed = Some((entry, time::now()));
+            self.progress.timed = Some((entry, time::recent()));
         }
     }
 
@@ -193,7 +193,7 @@ impl Progress {
         self.confirmed = Some(entry);
         self.silent_ticks = 0;
         if let Some((_, sent)) = self.timed.take_if(|timed| timed.0 <= entry) {
-            self.last_delay = sent.elapsed();
+            self.last_delay = time::recent().duration_since(sent);
         }
         while let Some((_, bytes)) = self.marks.pop_front_if(|mark| mark.0 <= entry) {
             self.confirmed_bytes = bytes;

@@ -5,8 +5,8 @@
 //! just when there is no capacity for repair. So from half of the lag that is allowed, the writer
 //! withholds confirmations, which slows the producers.
 //!
-//! A wait is only a few times as long as confirmations take anyway. While the others keep up with
-//! ease that is next to nothing, so a frozen or sick member soon reaches the limit and is left.
+//! A wait is a small multiple of the time that confirmations take anyway. While the others keep up
+//! with ease that is next to nothing, so a frozen or sick member soon reaches the limit and is left.
 //!
 //! All the ledgers on a link see its backlog. Once slowed they take turns, each finds the quorum
 //! idle and quick, and waits that are only a few times as long would not slow them at all. So
@@ -22,11 +22,13 @@ use geminga_shard::time::{self, Instant, Sleep};
 use super::{Member, Replicas};
 use crate::Event;
 
-/// How many times the time to an ack quorum one wait may last.
+/// How many times the time to an ack quorum a ledger waits, if the backlog is all its own.
 const LATENCIES_MAX: u32 = 4;
-/// By how much that is stretched at most, for the ledgers that share a backlog.
+/// By how much that is stretched at most, for the ledgers that share a backlog. With equal bookies
+/// and 16 topics flat out, twice was nearly enough to keep all three, and four times was enough.
 const SHARERS_MAX: f64 = 4.0;
-/// How many times the time to an ack quorum a member may take, and count as close behind.
+/// How many times the time to an ack quorum a member may take, and count as close behind. A
+/// healthy one takes about ten times as long, to work off a whole lag limit.
 const CLOSE_LATENCIES_MAX: u32 = 32;
 const WAIT_MAX: Duration = Duration::from_secs(1);
 

@@ -259,9 +259,10 @@ fn flat_out_a_much_slower_member_is_left_behind() {
     }
 }
 
-/// Writes twelve ledgers flat out over shared links, to a laggard and two bookies that take up to
-/// 1 ms for each entry. Returns whether it was left behind.
-fn share_a_laggard(seed: u64, laggard_us: u64) -> bool {
+/// Writes that many ledgers over shared links, to a laggard and two bookies that take up to 1 ms
+/// for each entry. Each ledger sends two, and takes a `rest` once they are confirmed.
+/// Returns whether the laggard was left behind, and the longest time that a pair took.
+fn share_a_laggard(seed: u64, ledgers: u8, laggard_us: u64, rest: Duration) -> (bool, Duration) {
     sim::run(seed, async move {
         let cluster = Cluster::new(3, 3, 2);
         let client = cluster.client(0, 1);
@@ -270,30 +271,48 @@ fn share_a_laggard(seed: u64, laggard_us: u64) -> bool {
             bookie.add_delay_us_max.set(us);
         }
         let mut writers = Vec::new();
-        for slot in 0..12 {
+        for slot in 0..ledgers {
             writers.push(cluster.create(&client, Slot(slot)).await);
         }
         let writing = writers.iter_mut().map(|writer| async {
-            let mut confirmed = 0;
+            let (mut confirmed, mut longest) = (0_u64, Duration::ZERO);
             while confirmed < 400 {
-                for entry in writer.sent().entries..confirmed + 2 {
+                for entry in confirmed..confirmed + 2 {
                     let payload = entry.to_le_bytes().to_vec();
                     writer.add(payload.into(), 1, entry).unwrap();
                 }
-                let next = std::future::poll_fn(|cx| writer.poll_confirmed(cx));
-                confirmed = next.await.unwrap().entries;
+                let start = time::now();
+                while confirmed < writer.sent().entries {
+                    let next = std::future::poll_fn(|cx| writer.poll_confirmed(cx));
+                    confirmed = next.await.unwrap().entries;
+                }
+                longest = longest.max(start.elapsed());
+                time::sleep(rest).await;
             }
+            longest
         });
-        futures::future::join_all(writing).await;
-        count(&client, Event::MemberTooSlow) > 0
+        let longest = futures::future::join_all(writing).await.into_iter().max();
+        (count(&client, Event::MemberTooSlow) > 0, longest.unwrap())
     })
 }
 
 #[test]
 fn many_ledgers_keep_a_somewhat_slower_member_and_leave_a_much_slower_one() {
     for seed in 0..5 {
-        assert!(!share_a_laggard(seed, 1700), "seed {seed}");
-        assert!(share_a_laggard(seed, 20_000), "seed {seed}");
+        let is_left = |ledgers, us| share_a_laggard(seed, ledgers, us, Duration::ZERO).0;
+        assert!(!is_left(12, 3000), "seed {seed}");
+        assert!(is_left(12, 10_000) && is_left(4, 10_000), "seed {seed}");
+    }
+}
+
+#[test]
+fn waits_are_not_stretched_for_a_member_that_is_far_behind() {
+    for seed in 0..5 {
+        let (is_left, longest) = share_a_laggard(seed, 4, 100_000, Duration::from_millis(50));
+        assert!(
+            is_left && longest < Duration::from_millis(15),
+            "seed {seed}: {longest:?}"
+        );
     }
 }
 
