@@ -275,7 +275,7 @@ def test_the_proxy_serves_it_all(cluster, client, visit):
     tab.dialog.get_by_label("Also delete").check()
     tab.agree("Delete tenant")
     expect(tab.names("Tenants").first).to_be_visible()
-    assert "acme" not in tab.names("Tenants").all_inner_texts()
+    expect(tab.names("Tenants").filter(has_text="acme")).to_have_count(0)
     tab.snap("tenants")
 
 
@@ -286,6 +286,8 @@ def test_ledgers_name_their_bookies_and_repair_is_followed(cluster, client, visi
     expect(tab.rows("Ledgers")).to_have_count(2)
     expect(tab.rows("Ledgers").last).to_contain_text(re.compile("closed20.*3/3/2"))
     holders = tab.rows("Ledgers").last.locator("td").last.locator(".badge")
+    # A ledger closes on two confirmations, so the third bookie may first have to clear a doubt.
+    expect(holders).to_have_text([re.compile(r"^[\d.:]+$")] * 3)
     assert sorted(holders.all_inner_texts()) == sorted(cluster.peers)
     tab.snap("ledgers")
 
