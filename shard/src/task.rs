@@ -103,12 +103,16 @@ impl Pacer {
         }
     }
 
-    /// Yields if the current slice is used up.
+    /// Yields if the current slice is used up. Time before the shard last looked at I/O does not count.
     pub async fn pace(&mut self) {
         // Computing takes no virtual time, so there the seed says when a slice is over.
         let used_up = match simulation() {
             Some(world) => world.one_in(4),
-            None => self.slice_start.elapsed() >= SLICE,
+            None => {
+                let resumed = with_core(|core| core.scheduler.run_began());
+                let start = resumed.map_or(self.slice_start, |at| at.max(self.slice_start));
+                start.elapsed() >= SLICE
+            }
         };
         if used_up {
             yield_now().await;

@@ -145,6 +145,9 @@ pub(crate) struct Scheduler {
     door: Arc<Door>,
     /// It is running, or the executor has been asked to run it.
     is_awake: Cell<bool>,
+    run_began: Cell<time::Instant>,
+    /// The foreground task that ran last has queued no I/O.
+    was_errand: Cell<bool>,
     /// While set, a foreground task that is woken goes to the front.
     hands_over: Cell<bool>,
     /// How many have gone there since this was last cleared.
@@ -190,6 +193,8 @@ impl Scheduler {
             running_lane: Cell::new(COMMON),
             door: Arc::new(door),
             is_awake: Cell::new(false),
+            run_began: Cell::new(time::Instant::START),
+            was_errand: Cell::new(false),
             hands_over: Cell::new(false),
             heirs: Cell::new(0),
             trails: RefCell::default(),
@@ -255,6 +260,16 @@ impl Scheduler {
 
     pub(crate) fn set_handing_over(&self, hands_over: bool) {
         self.hands_over.set(hands_over);
+    }
+
+    /// When the present run began, which is nearly always just after a look at I/O.
+    pub(crate) fn run_began(&self) -> time::Instant {
+        self.run_began.get()
+    }
+
+    /// The running task queues no I/O, so the background need not wait for a break after it.
+    pub(super) fn note_errand(&self) {
+        self.was_errand.set(true);
     }
 
     pub(crate) fn foreign_wakes(&self) -> u64 {
@@ -343,6 +358,7 @@ impl Scheduler {
         // How long the background may run just because the foreground has nothing to do.
         let mut spare = if awaits_break { Duration::ZERO } else { SLICE };
         let (began, mut turns) = (time::now(), 0_u32);
+        self.run_began.set(began);
         let is_preempted = loop {
             while let Some(task) = door.woken.pop() {
                 self.foreign_wakes.update(|count| count + 1);
@@ -391,18 +407,16 @@ impl Scheduler {
         poll: &mut impl FnMut(&mut Entry) -> Poll<()>,
     ) -> bool {
         if !self.has_background() {
-            *spare = Duration::ZERO;
-            return self.run_foreground(poll);
+            return self.run_foreground(spare, poll);
         }
         let (began, nanos) = (time::now(), |time: Duration| time.as_nanos() as i64);
         if shares.is_spending {
             self.run_background(poll);
             shares.credit -= nanos(began.elapsed());
             *spare = Duration::ZERO;
-        } else if self.run_foreground(poll) {
+        } else if self.run_foreground(spare, poll) {
             let earned = nanos(began.elapsed() / FOREGROUND_SHARES);
             shares.credit = nanos(2 * SLICE).min(shares.credit + earned);
-            *spare = Duration::ZERO;
         } else if spare.is_zero() {
             return false;
         } else {
@@ -416,11 +430,20 @@ impl Scheduler {
         true
     }
 
+    /// What the task has queued must not wait for the background, which so loses its `spare` time.
     #[inline]
-    fn run_foreground(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) -> bool {
-        self.in_turn(&self.foreground_lanes, &self.foreground, || {
+    fn run_foreground(
+        &self,
+        spare: &mut Duration,
+        poll: &mut impl FnMut(&mut Entry) -> Poll<()>,
+    ) -> bool {
+        let has_run = self.in_turn(&self.foreground_lanes, &self.foreground, || {
             self.run_first(poll)
-        })
+        });
+        if has_run && !self.was_errand.take() {
+            *spare = Duration::ZERO;
+        }
+        has_run
     }
 
     fn run_background(&self, poll: &mut impl FnMut(&mut Entry) -> Poll<()>) {

@@ -246,6 +246,38 @@ fn paced_background_work_lets_a_socket_be_served_within_a_few_slices() {
     }
 }
 
+/// The system may hold the thread up for a slice now and then, but not each time.
+#[test]
+fn time_spent_waiting_uses_up_no_slice() {
+    for io in each_io() {
+        let test = async {
+            let mut went_on = 0;
+            for _ in 0..20 {
+                let mut pacer = Pacer::new();
+                sleep(MS).await;
+                went_on += usize::from(pacer.pace().now_or_never().is_some());
+            }
+            went_on
+        };
+        assert_ne!(io.block_on(test).unwrap(), 0, "{io:?}");
+    }
+}
+
+#[test]
+fn a_background_task_that_yields_waits_for_one_look_at_io() {
+    for io in each_io() {
+        let yielding = async {
+            let before = geminga_shard::load().runs.count();
+            for _ in 0..1000 {
+                yield_now().await;
+            }
+            geminga_shard::load().runs.count() - before
+        };
+        let runs = io.block_on(async { spawn_background(yielding).await });
+        assert!(runs.as_ref().unwrap() < &1400, "{io:?}: {runs:?}");
+    }
+}
+
 #[test]
 fn a_crowd_of_background_tasks_lets_a_socket_be_served_within_a_few_of_them() {
     for io in each_io() {

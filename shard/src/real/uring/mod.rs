@@ -143,6 +143,7 @@ async fn keep_vigil(core: Rc<Core>) {
 async fn fire_timers(core: Rc<Core>) {
     let mut armed: Option<Timer> = None;
     poll_fn(|cx| {
+        core.scheduler.note_errand();
         let mut timers = core.timers.borrow_mut();
         if armed
             .take()
