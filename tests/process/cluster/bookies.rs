@@ -101,7 +101,8 @@ fn a_namespace_has_its_own_quorum_within_the_number_of_bookies() {
 
 #[test]
 fn a_new_bookie_takes_new_ledgers() {
-    let mut cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &[]);
+    // With a smaller ack quorum, a bookie could be stopped before it has its copy.
+    let mut cluster = Cluster::start(&BROKER_AND_THREE_BOOKIES, &["--set=cluster.quorum=3/3/3"]);
     cluster.stop_all();
     (1..=3).for_each(|node| _ = cluster[node].with(&["--rack", "old"]));
     cluster.start_all();
